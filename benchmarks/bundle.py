@@ -17,7 +17,7 @@ from importlib import metadata
 from pathlib import Path
 
 from modelbuild.runtime.manifest import read_manifest
-from modelbuild_rules.toolchain.program import emulator_command
+from modelbuild_rules.shared.toolchain.program import emulator_command
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 DEVICES = ("raspberry-pi-5", "x86-64-v3")

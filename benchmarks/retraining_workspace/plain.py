@@ -11,8 +11,8 @@ from resnet import resnet18
 
 from modelbuild.runtime import load
 from modelbuild_compiler.parameters import split_model
-from modelbuild_rules.devices import probes
-from modelbuild_rules.library.compiling import Recipe, resolve_device
+from modelbuild_rules.shared.devices import probes
+from modelbuild_rules.tvm_library.compiling import Recipe, resolve_device
 
 onnxruntime.disable_telemetry_events()
 folder = Path("plain")

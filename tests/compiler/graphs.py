@@ -8,15 +8,15 @@ from onnx import helper, numpy_helper
 from harness import require
 from modelbuild.runtime.torchless import without_torch
 from modelbuild_compiler.parameters import split_model
-from modelbuild_rules.devices import probes
-from modelbuild_rules.devices.table import BUILT_IN, Device
-from modelbuild_rules.library.compiling import Recipe
-from modelbuild_rules.library.execution import runner_for
-from modelbuild_rules.library.splitting import write_parameters
-from modelbuild_rules.toolchain import emulator
+from modelbuild_rules.shared.devices import probes
+from modelbuild_rules.shared.devices.table import BUILT_IN, Device
+from modelbuild_rules.shared.libraries.parts import write_parameters
+from modelbuild_rules.shared.toolchain import emulator
+from modelbuild_rules.tvm_library.compiling import Recipe
+from modelbuild_rules.tvm_library.execution import runner_for
 
 with without_torch():
-    from modelbuild_rules.devices.resolve import resolve_device
+    from modelbuild_rules.shared.devices.resolve import resolve_device
 
 X86 = "x86_64-linux-gnu"
 DEVICES = {

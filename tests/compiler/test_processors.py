@@ -12,7 +12,7 @@ from harness import require
 from modelbuild_compiler.kernels.planning import by_rule
 from modelbuild_compiler.parameters import split_model
 from modelbuild_compiler.tunable import tunable_kernels
-from modelbuild_rules.devices.resolve import machine_for
+from modelbuild_rules.shared.devices.resolve import machine_for
 
 INSTRUCTIONS = {
     "avx512-vnni": "vpdpbusd",

@@ -8,7 +8,7 @@ from compiler import cases
 from compiler.graphs import Graph, platform
 from modelbuild_compiler.parameters import split_model
 from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
-from modelbuild_rules.devices.resolve import machine_for
+from modelbuild_rules.shared.devices.resolve import machine_for
 
 
 def kernels_in(graph):

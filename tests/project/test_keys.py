@@ -7,14 +7,14 @@ from modelbuild.attributes import Place
 from modelbuild_rules import catalog
 from modelbuild_rules.bundle.rule import Bundle
 from modelbuild_rules.checkpoint.rule import Checkpoint
-from modelbuild_rules.checks.attributes import Check
 from modelbuild_rules.command.rule import Command
-from modelbuild_rules.dataset import Dataset, Images
-from modelbuild_rules.library.rule import TvmLibrary
-from modelbuild_rules.onnx_export import ModelInput, Onnx
-from modelbuild_rules.onnx_file import OnnxFile
-from modelbuild_rules.quantize import Quantize
-from modelbuild_rules.tuning.rule import TvmTune
+from modelbuild_rules.dataset.rule import Dataset, Images
+from modelbuild_rules.onnx.rule import ModelInput, Onnx
+from modelbuild_rules.onnx_file.rule import OnnxFile
+from modelbuild_rules.quantize.rule import Quantize
+from modelbuild_rules.shared.checks.attributes import Check
+from modelbuild_rules.tvm_library.rule import TvmLibrary
+from modelbuild_rules.tvm_tune.rule import TvmTune
 from modelbuild_rules.weights.rule import Weights
 
 INPUT = {"name": "x", "shape": ["n"]}

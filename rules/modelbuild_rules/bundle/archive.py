@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from modelbuild.api import ActionError, Context, UsageError
 from modelbuild.runtime.manifest import is_library
 from modelbuild_rules.bundle.standalone import PROGRAMS, make_standalone
-from modelbuild_rules.library.golden import read_terms
+from modelbuild_rules.shared.libraries.golden import read_terms
 
 _CHECKSUMS = "SHA256SUMS"
 #: 1980. GNU tar warns about every file dated 0.

@@ -32,7 +32,7 @@ class Bundle(Rule):
                 tools=("apache-tvm", "apache-tvm-ffi", "ziglang"),
                 code=("modelbuild.runtime",),
                 env={"SOURCE_DATE_EPOCH": None},
-                doctor="modelbuild_rules.library.doctor:link",
+                doctor="modelbuild_rules.shared.toolchain.doctor:link",
             ),
             Step(
                 "provenance",

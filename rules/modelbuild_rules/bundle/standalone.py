@@ -7,9 +7,9 @@ from pathlib import Path
 
 from modelbuild.api import ActionError
 from modelbuild.runtime.manifest import MANIFEST_FILE
-from modelbuild_rules.library.golden import Terms
-from modelbuild_rules.toolchain import program, zig
-from modelbuild_rules.toolchain.header import literal
+from modelbuild_rules.shared.libraries.golden import Terms
+from modelbuild_rules.shared.toolchain import program, zig
+from modelbuild_rules.shared.toolchain.header import literal
 
 PROGRAMS = ("example", "selftest")
 

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from modelbuild.api import ActionError, Context
-from modelbuild_rules.containers.layout import CONFIG, names_below
+from modelbuild_rules.shared.checkpoints.layout import CONFIG, names_below
 
 
 def verify(context: Context) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelbuild.api import ActionError, Context, MachineError
 from modelbuild_rules.checkpoint.digest import sha256
-from modelbuild_rules.containers import layout
+from modelbuild_rules.shared.checkpoints import layout
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from modelbuild.api import ActionError, Context, MachineError
-from modelbuild_rules.containers import safetensors_file
-from modelbuild_rules.containers.reader import read_checkpoint
-from modelbuild_rules.containers.tensor import DTYPES_BY_NAME, Index, Tensor, Unreadable
+from modelbuild_rules.shared.checkpoints import safetensors_file
+from modelbuild_rules.shared.checkpoints.reader import read_checkpoint
+from modelbuild_rules.shared.checkpoints.tensor import DTYPES_BY_NAME, Index, Tensor, Unreadable
 from modelbuild_rules.weights import keys, selection
 
 

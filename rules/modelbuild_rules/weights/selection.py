@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from modelbuild.api import ActionError
-from modelbuild_rules.containers.tensor import Tensor, Tree
+from modelbuild_rules.shared.checkpoints.tensor import Tensor, Tree
 from modelbuild_rules.weights import keys
 
 #: How `select` names the checkpoint's outermost dict.

@@ -1,0 +1,102 @@
+"""Time a library or an ONNX model beside ONNX Runtime and PyTorch."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from modelbuild.api import Dep, Session, Step, UsageError, UserCode
+
+_TITLES = {"modelbuild": "this library", "onnxruntime": "ONNX Runtime", "pytorch": "PyTorch (fp32)"}
+_MODELS = ("onnx", "onnx_file", "quantize")
+#: Smaller differences come and go between runs.
+_TIE = 0.02
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("label", help="a tvm_library, onnx, onnx_file or quantize target")
+    parser.add_argument("--threads", type=int, metavar="N", help="for every runtime (default: the cores)")
+    parser.add_argument("--seconds", type=float, default=5, metavar="S", help="how long to time (default: 5)")
+    parser.add_argument("--input", type=Path, metavar="X.npz", help="samples to use in place of seeded ones")
+    parser.add_argument("--no-pytorch", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def run(args: argparse.Namespace, session: Session) -> int:
+    if args.threads is not None and not 1 <= args.threads <= 1024:
+        raise UsageError(f"--threads is a number from 1 to 1024, not {args.threads}")
+    if not 0 < args.seconds <= 3600:
+        raise UsageError(f"--seconds is more than 0 and at most 3600, not {args.seconds:g}")
+    if args.input and not args.input.is_file():
+        raise UsageError(f"--input: there is no file {args.input}")
+    target = session.describe(args.label)
+    figures = {"label": target.label, **session.perform(_step(target, args, session))["bench"]}
+    print(json.dumps(figures, indent=2) if args.json else table(figures))
+    return 0
+
+
+def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
+    if target.rule not in ("tvm_library", *_MODELS):
+        raise UsageError(f"{target.label} is a {target.rule} target. Name a library or an ONNX model.")
+    is_library = target.rule == "tvm_library"
+    model = _model_of(target, session) if is_library else target
+    inputs = {"model": Dep(model.label), **({"library": Dep(target.label)} if is_library else {})}
+    options = {
+        "threads": args.threads,
+        "seconds": args.seconds,
+        "input": args.input and str(args.input.absolute()),
+        "dims": target.attributes.get("dims", {}),
+    }
+    function = "modelbuild_rules.cli.bench.runtimes:compare"
+    step = Step(
+        "bench", function, {"bench": options}, inputs, links=list(inputs), preload=["numpy"], exclusive=True
+    )
+
+    while model.rule == "quantize":
+        model = _model_of(model, session)
+    if args.no_pytorch or model.rule != "onnx":
+        return step
+    # PyTorch's model is constructed just as its export constructs it.
+    export = next(plan for plan in model.steps if plan["name"] == "export")
+    sources = {
+        name: Dep(model.label, step=source[1]) if source[0] == "output" else Dep(source[1])
+        for name, source in export["inputs"].items()
+    }
+    return replace(
+        step,
+        args={**export["args"], **step.args},
+        inputs=inputs | sources,
+        links=[*inputs, *sources],
+        env=export.get("env", {}),
+        user_code=UserCode(export["user_code"]["folder"]),
+    )
+
+
+def _model_of(target: Any, session: Session) -> Any:
+    sources = (plan.get("inputs", {}).get("model") for plan in target.steps)
+    return session.describe(next(source[1] for source in sources if source and source[0] == "dep"))
+
+
+def table(figures: dict[str, Any]) -> str:
+    """The figures for people, with a verdict."""
+    shapes = ", ".join(f"{name} {shape}" for name, shape in figures["inputs"].items())
+    threads = f"{figures['threads']} thread{'s' * (figures['threads'] > 1)}"
+    rows = [("", "median ms", "90% ms", "ratio", "size MB", "peak MB")]
+    for name, found in figures["runtimes"].items():
+        times = (f"{found[key]:,.{3 if found[key] < 10 else 1}f}" for key in ("latency_ms", "p90_ms"))
+        sizes = f"{found['size_bytes'] / 1e6:,.2f}", f"{found['peak_memory_bytes'] / 1e6:,.0f}"
+        rows.append((_TITLES[name], *times, f"{found['ratio']:.2f}", *sizes))  # type: ignore[arg-type]
+    lines = [f"{figures['label']}: {shapes}; {threads}", ""]
+    lines += [f"{title:<15}" + "".join(f"{cell:>11}" for cell in cells) for title, *cells in rows]
+    if ours := figures["runtimes"].get("modelbuild"):
+        lines += ["", _verdict(ours["ratio"])]
+    return "\n".join(lines)
+
+
+def _verdict(ratio: float) -> str:
+    if ratio > 1 + _TIE:
+        return f"ONNX Runtime wins: this library takes {ratio:.2f} times as long."
+    if ratio < 1 - _TIE:
+        return f"This library wins: it takes {ratio:.2f} of ONNX Runtime's time."
+    return f"This library and ONNX Runtime are within {_TIE:.0%} of each other."

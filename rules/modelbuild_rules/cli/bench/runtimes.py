@@ -1,0 +1,117 @@
+"""The step that sets a library, ONNX Runtime and PyTorch against each other.
+
+Each runtime is imported only in its own process, so the imports here are inside the functions.
+"""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbuild.api import Context, MachineError, UsageError
+from modelbuild.runtime import processor
+from modelbuild.runtime.manifest import LIBRARY_FILE, PARAMETERS_FILE, read_manifest
+from modelbuild_rules.cli.bench.turns import Loader, Timing, take_turns
+from modelbuild_rules.tvm_tune.isolation import Failure, isolated
+
+Feed = dict[str, np.ndarray]
+
+
+def compare(context: Context) -> None:
+    """With the input `weights`, the step also has the arguments of the model's export."""
+    options = context.args["bench"]
+    manifest = read_manifest(context.input("library")) if context.has_input("library") else None
+    if manifest and (obstacle := manifest.device.obstacle()):
+        raise MachineError(
+            f"cannot time a library for '{manifest.device.name}' here: {obstacle}. Emulated timings say "
+            'nothing about a device, so run this on one, or bench a target with device = "host".'
+        )
+    threads = options["threads"] or min(processor.cores(), manifest.device.cores if manifest else 4096)
+    (prepared,) = isolated([partial(_prepare, context)], 3600)
+    if isinstance(prepared, Failure):
+        raise UsageError(prepared.reason)
+    feed, dims, onnx_bytes = prepared
+
+    loaders: dict[str, Loader] = {}
+    sizes = {"onnxruntime": onnx_bytes}
+    if manifest:
+        loaders["modelbuild"] = partial(_library, context.input("library"), feed, threads)
+        weighed = {LIBRARY_FILE, PARAMETERS_FILE} & set(manifest.files)
+        sizes["modelbuild"] = sum((context.input("library") / name).stat().st_size for name in weighed)
+    loaders["onnxruntime"] = partial(_onnx_runtime, context.input("model"), feed, dims, threads)
+    if context.has_input("weights"):
+        loaders["pytorch"] = partial(_pytorch, context, feed, threads)
+        sizes["pytorch"] = (context.input("weights") / "weights.safetensors").stat().st_size
+
+    timings = take_turns(loaders, options["seconds"])
+    runtimes = {name: _figures(t, timings["onnxruntime"], sizes[name]) for name, t in timings.items()}
+    shapes = {name: list(array.shape) for name, array in feed.items()}
+    context.measurement("bench", {"threads": threads, "inputs": shapes, "runtimes": runtimes})
+
+
+def _figures(timing: Timing, baseline: Timing, size: int) -> dict[str, Any]:
+    times = [seconds for turn in timing.rounds for seconds in turn]
+    pairs = zip(timing.rounds, baseline.rounds, strict=True)
+    return {
+        "latency_ms": round(statistics.median(times) * 1000, 5),
+        "p90_ms": round(float(np.percentile(times, 90)) * 1000, 5),
+        # Round by round, which cancels whatever slowed the whole machine for a while.
+        "ratio": round(statistics.median(statistics.median(a) / statistics.median(b) for a, b in pairs), 3),
+        "runs": len(times),
+        "size_bytes": size,
+        "peak_memory_bytes": timing.peak_bytes,
+    }
+
+
+def _prepare(context: Context) -> tuple[Feed, dict[str, int], int]:
+    """The feed, the sizes that it gives to dynamic dimensions, and the ONNX model's bytes."""
+    from modelbuild_rules.shared.checks.samples import dataset_samples, read_arrays, seeded_samples
+    from modelbuild_rules.shared.checks.signature import signature_of
+    from modelbuild_rules.shared.graphs.files import Model, size_on_disk
+
+    options, folder = context.args["bench"], context.input("model")
+    signature = signature_of(Model.read(folder).proto)
+    batches = {dim: 1 for spec in signature.inputs for dim in spec.shape[:1] if isinstance(dim, str)}
+    bound = signature.bind(batches | options["dims"])
+    if options["input"]:
+        feed = dataset_samples(read_arrays(Path(options["input"])), bound, "--input").feeds[0]
+    else:
+        feed = seeded_samples(bound, limit=1).feeds[0]
+    sizes = (
+        pair for spec in signature.inputs for pair in zip(spec.shape, feed[spec.name].shape, strict=True)
+    )
+    return feed, {dim: size for dim, size in sizes if isinstance(dim, str)}, size_on_disk(folder)
+
+
+def _library(folder: Path, feed: Feed, threads: int) -> Callable[[], object]:
+    from modelbuild.runtime import load
+
+    return partial(load(folder, threads=threads), **feed)
+
+
+def _onnx_runtime(folder: Path, feed: Feed, dims: dict[str, int], threads: int) -> Callable[[], object]:
+    """With all its optimizations, and the same knowledge of shapes as a library has."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    for name, size in dims.items():
+        options.add_free_dimension_override_by_name(name, size)
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+    return partial(session.run, None, feed)
+
+
+def _pytorch(context: Context, feed: Feed, threads: int) -> Callable[[], object]:
+    import torch
+
+    from modelbuild_rules.onnx.construct import construct
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    torch.compiler.set_stance("force_eager")
+    model, _ = construct(context)
+    return partial(model.forward, *model.tensors(feed))

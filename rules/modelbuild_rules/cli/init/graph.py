@@ -1,0 +1,19 @@
+"""The step that tries an ONNX file at the sizes that its libraries will have."""
+
+from pathlib import Path
+
+from modelbuild.api import Context
+from modelbuild_rules.cli.init.sizes import choose_dims
+from modelbuild_rules.cli.inspect.onnx import read_graph
+from modelbuild_rules.shared.checks.reference import Reference
+from modelbuild_rules.shared.checks.signature import signature_of
+from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.upgrade import modernize
+
+
+def probe(context: Context) -> None:
+    path = Path(context.args["path"]).absolute()
+    proto = modernize(read_graph(path))
+    context.metric(
+        "notes", choose_dims(context, signature_of(proto).inputs, Reference(Model(proto, path.parent)))
+    )

@@ -1,0 +1,102 @@
+"""The step that gathers a dataset's samples, validates them and stores them as `samples.npz`."""
+
+import itertools
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbuild.api import ActionError, Context
+from modelbuild_rules.dataset.images import read_images
+from modelbuild_rules.shared.checks.samples import (
+    LABELS,
+    SAMPLES_FILE,
+    Feed,
+    read_arrays,
+    spread,
+    write_arrays,
+)
+from modelbuild_rules.shared.checks.user_errors import seed_generators, users_code
+
+_LOADER_FORMS = "return a dict of arrays keyed by input name, or yield such a dict for each sample"
+
+
+def collect(context: Context) -> None:
+    limit = context.args.get("limit")
+    if "loader" in context.args:
+        arrays = _from_loader(context, limit)
+    elif context.input("path").is_dir():
+        arrays = read_images(context.input("path"), context.args.get("images", {}), limit)
+    elif "images" in context.args:
+        raise ActionError("`images` describes a folder of images, but `path` is a file")
+    else:
+        arrays = _from_archive(context.input("path"))
+    _validate(arrays)
+    arrays = {name: np.ascontiguousarray(array) for name, array in sorted(spread(arrays, limit).items())}
+    write_arrays(context.out / SAMPLES_FILE, arrays)
+    context.metric("samples", len(next(iter(arrays.values()))))
+    context.metric("arrays", {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()})
+
+
+def _from_archive(path: Path) -> Feed:
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise ActionError("`path` is a git-LFS pointer, not the data. Run `git lfs pull`.")
+        raise ActionError("`path` is not a whole .npz file. Save it with np.savez(path, INPUT_NAME=samples).")
+    try:
+        return read_arrays(path)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ActionError(f"`path` is not an .npz file of numeric arrays: {error}") from None
+
+
+def _from_loader(context: Context, limit: int | None) -> Feed:
+    reference = context.args["loader"]
+    with users_code(f"{reference} failed"):
+        seed_generators()
+        loader = context.load(reference)
+        seed_generators()
+        result = loader(**context.args["args"])
+        if isinstance(result, Mapping):
+            return {str(name): _array(value) for name, value in result.items()}
+        if not isinstance(result, Iterable) and not hasattr(result, "__getitem__"):
+            raise ActionError(f"{reference} returned {type(result).__name__}; it must {_LOADER_FORMS}")
+        samples = []
+        for sample in itertools.islice(result, limit):
+            if not isinstance(sample, Mapping):
+                raise ActionError(f"{reference} gave a {type(sample).__name__}; it must {_LOADER_FORMS}")
+            samples.append({str(name): _array(value) for name, value in sample.items()})
+    for index, sample in enumerate(samples):
+        if _shapes(sample) != _shapes(samples[0]):
+            raise ActionError(
+                f"sample {index} of {reference} is {_shapes(sample)}, but the first is "
+                f"{_shapes(samples[0])}. Pad or crop all samples to one shape."
+            )
+    return {name: np.stack([sample[name] for sample in samples]) for name in (samples[0] if samples else ())}
+
+
+def _array(value: Any) -> np.ndarray:
+    """A copy, because a generator may fill the same buffer for every sample."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).copy()
+
+
+def _shapes(sample: Feed) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in sample.items()}
+
+
+def _validate(arrays: Feed) -> None:
+    for name, array in arrays.items():
+        if array.dtype.kind not in "fiub" or not array.ndim:
+            found = f"{array.dtype}{list(array.shape)}"
+            raise ActionError(f"'{name}' is {found}; a dataset holds numbers, with the sample as first axis")
+        if array.dtype.kind == "f" and (holes := np.argwhere(np.isnan(array) | np.isposinf(array))).size:
+            raise ActionError(f"'{name}' holds NaN or infinity, first in sample {holes[0][0]}")
+    counts = {name: len(array) for name, array in arrays.items()}
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"'{name}' has {count}" for name, count in counts.items())
+        raise ActionError(f"the arrays differ in their number of samples: {listed}")
+    if not any(count for name, count in counts.items() if name != LABELS):
+        raise ActionError("the dataset holds no samples")

@@ -1,0 +1,76 @@
+"""The `dataset` rule: samples for calibration and checks, from arrays, images or a loader function."""
+
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, JsonValue
+
+from modelbuild.api import Attributes, BadAttribute, Planning, PythonName, PythonRule, SourcePath, Step
+
+Count = Annotated[int, Field(ge=1)]
+Pixels = Annotated[int, Field(ge=1, le=16384)]
+
+
+class Images(Attributes):
+    """How the files of an image folder become samples."""
+
+    input: Annotated[str, Field(min_length=1)] | None = None
+    """The model input that they are for. The default is the first."""
+    size: Annotated[list[Pixels], Field(min_length=2, max_length=2)] | None = None
+    """Height and width. The default is the images' own, which must then agree."""
+    resize: Pixels | None = None
+    """Scale the shorter side to this and cut `size` from the centre, instead of stretching to `size`."""
+    channels: Literal[1, 3] | None = None
+    """The default is 1 if every image is grey, else 3 (RGB)."""
+    mean: Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=1)] | None = None
+    """Subtracted from each channel, after pixels are scaled to lie between 0 and 1."""
+    std: Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)] | None = (
+        None
+    )
+    """Divides each channel, after `mean`."""
+    layout: Literal["chw", "hwc"] = "chw"
+
+
+class Dataset(PythonRule):
+    """Samples, keyed by input name, with optional labels."""
+
+    rule: ClassVar[str] = "dataset"
+    provides: ClassVar[str] = "dataset"
+
+    path: SourcePath | None = None
+    """An `.npz` file keyed by input name, or a folder of images."""
+    loader: PythonName | None = None
+    """`file.py:function` that returns a dict of arrays, or yields one dict for each sample."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `loader`."""
+    images: Images | None = None
+    limit: Count | None = None
+    """The most samples to keep."""
+
+    def steps(self, planning: Planning) -> list[Step]:
+        if (self.path is None) == (self.loader is None):
+            raise BadAttribute(
+                "loader" if self.loader else "path", "a dataset needs either `path` or `loader`"
+            )
+        if self.args and not self.loader:
+            raise BadAttribute("args", "`args` are for a `loader`, and this dataset has a `path`")
+        if self.images and not self.path:
+            raise BadAttribute(
+                "images", "`images` describes a folder in `path`, and this dataset has a `loader`"
+            )
+        if self.images and self.images.resize and self.images.resize < max(self.images.size or [0]):
+            raise BadAttribute(
+                "images.resize", "`size` is cut from the resized image, so it cannot be larger"
+            )
+        args = self.model_dump(include={"args", "images", "limit"}, exclude_none=True)
+        step = Step(
+            "read",
+            "modelbuild_rules.dataset.collect:collect",
+            args,
+            tools=["numpy", "pillow"],
+        )
+        if self.loader:
+            args["loader"] = self.loader.text
+            return [replace(step, args=args, user_code=self.user_code(planning), env=self.env)]
+        assert self.path
+        return [replace(step, inputs={"path": self.path}, links=["path"])]

@@ -1,0 +1,171 @@
+"""The step that exports a model, and records PyTorch's results on the seeded samples for the check."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import torch
+
+from modelbuild.api import ActionError, Context
+from modelbuild_rules.onnx.construct import construct
+from modelbuild_rules.onnx.declared import PREFIX, DeclaredModel
+from modelbuild_rules.onnx.expected import write_expected
+from modelbuild_rules.onnx.opsets import OLDEST_EXPORTED, at_opset, graph_of
+from modelbuild_rules.onnx.tidy import inline_constants, tidy
+from modelbuild_rules.shared.checks.samples import Feed, seeded_samples
+from modelbuild_rules.shared.checks.signature import (
+    InputSpec,
+    Signature,
+    default_sizes,
+    leave_hints,
+    signature_of,
+)
+from modelbuild_rules.shared.checks.user_errors import users_traceback
+from modelbuild_rules.shared.graphs import walk
+from modelbuild_rules.shared.graphs.files import Model
+
+_LARGEST_PROBED = 1025
+# Limits beyond this come from the width of PyTorch's indices, not from the model.
+_LARGEST_REPORTED = 2**20
+
+
+def export(context: Context) -> None:
+    model, notes = construct(context)
+    for name, value in notes.items():
+        context.metric(name, value)
+    if removed := notes.get("prefix_removed"):
+        context.warn(f"the weights fit the model once the prefix '{removed}' is removed from every key")
+    if (added := notes.get("prefix_added", "module.")) != "module.":
+        context.warn(f"the weights fit the model once the prefix '{added}' is added to every key")
+
+    inputs = tuple(
+        InputSpec(spec["name"], np.dtype(spec["dtype"]), tuple(spec["shape"]), spec.get("range"))
+        for spec in context.args["inputs"]
+    )
+    sizes = default_sizes(inputs)
+    # The tracer takes a size of 1 for a constant.
+    first = {dim: max(2, context.args["dims"].get(dim, usual[0])) for dim, usual in sizes.items()}
+    example = _feed(inputs, first)
+    output_names = list(_first_run(model, example, [d for d in first if d not in context.args["dims"]]))
+    sizes = {dim: _sizes_to_check(model, inputs, first, dim, usual) for dim, usual in sizes.items()}
+
+    program = _trace(model, example, inputs, context.args["opset"])
+    for dim, size in _sizes_past_guards(program, inputs):
+        # Where PyTorch goes on past the trace's limit, it may take a branch that the graph lacks.
+        if size <= max(_LARGEST_PROBED, 2 * first[dim]):
+            sizes[dim] += (size,) * _runs(model, inputs, {**first, dim: size})
+        elif size <= _LARGEST_REPORTED and 1 not in sizes[dim]:
+            context.warn(f"the export is known to follow the model only while '{dim}' is below {size}")
+    signature = Signature(inputs, sizes)
+
+    proto = graph_of(program, context.args["opset"])
+    tidy(proto, inputs, output_names, PREFIX)
+    inline_constants(proto.graph, model.model.state_dict().keys())
+    proto = at_opset(proto, context.args["opset"])
+    leave_hints(proto, signature)
+    context.metric("opset", walk.opset(proto))
+    feeds = seeded_samples(signature_of(proto)).feeds
+    Model(proto, context.scratch).write(context.out)
+    # Random inputs may not suit the model. That is for the check to report, unless it has a dataset.
+    with contextlib.suppress(ActionError):
+        write_expected(context.out, [model.run(feed) for feed in feeds])
+
+
+def _feed(inputs: tuple[InputSpec, ...], dims: dict[str, int]) -> Feed:
+    return seeded_samples(Signature(inputs, {dim: (size,) for dim, size in dims.items()}), limit=1).feeds[0]
+
+
+def _runs(model: DeclaredModel, inputs: tuple[InputSpec, ...], dims: dict[str, int]) -> bool:
+    try:
+        return bool(model.run(_feed(inputs, dims)))
+    except ActionError:
+        return False
+
+
+def _first_run(model: DeclaredModel, example: Feed, guessed: list[str]) -> Feed:
+    try:
+        return model.run(example)
+    except ActionError as error:
+        if guessed and "fails in PyTorch" in str(error):
+            advice = f"Check `inputs`. `dims` sets the size to use for {', '.join(guessed)}."
+            raise ActionError(f"{error}\n{advice}") from None
+        raise
+
+
+def _sizes_to_check(
+    model: DeclaredModel,
+    inputs: tuple[InputSpec, ...],
+    first: dict[str, int],
+    dim: str,
+    usual: tuple[int, ...],
+) -> tuple[int, ...]:
+    """The traced size, then others that PyTorch accepts. Only a batch is taken to accept any."""
+    size = first[dim]
+    if 1 in usual:
+        return (size, *(other for other in usual if other != size))[:3]
+    step = usual[1] - usual[0]
+    # Round sizes skip the code that pads, and equal ones hide a height that is taken for a width.
+    odd = (size + 1 + 2 * list(first).index(dim)) | 1
+    errors = []
+    for other in (size + step, size - step, size // 2, size * 2, size + 1):
+        try:
+            if other > 0 and model.run(_feed(inputs, {**first, dim: other})):
+                return (size, other, odd) if _runs(model, inputs, {**first, dim: odd}) else (size, other)
+        except ActionError as error:
+            errors.append(error)
+    raise ActionError(
+        f"'{dim}' is declared dynamic, but the model ran only at {dim} = {size}. "
+        f"Write that size in `inputs`, or mend the model.\n{errors[0]}"
+    )
+
+
+def _trace(
+    model: DeclaredModel, example: Feed, inputs: tuple[InputSpec, ...], opset: int
+) -> torch.onnx.ONNXProgram:
+    if opset > (newest := onnx.defs.onnx_opset_version()):
+        raise ActionError(f"opset {opset} does not exist; the newest is {newest}")
+    dynamic = tuple(
+        {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
+        for spec in inputs
+    )
+    try:
+        return torch.onnx.export(
+            model,
+            model.tensors(example),
+            dynamic_shapes=(dynamic,) if any(dynamic) else None,
+            opset_version=max(opset, OLDEST_EXPORTED),
+            # The optimizer would fold and rename initializers, by their values.
+            optimize=False,
+            verbose=False,
+        )
+    except Exception as error:
+        causes = list(_causes(error))
+        in_users_code = [text for text in map(users_traceback, causes) if ", in " in text.partition("\n")[0]]
+        raise ActionError(
+            f"PyTorch cannot export the model:\n{(in_users_code or [users_traceback(causes[-1])])[-1]}"
+        ) from None
+
+
+def _sizes_past_guards(
+    program: torch.onnx.ONNXProgram, inputs: tuple[InputSpec, ...]
+) -> Iterator[tuple[str, int]]:
+    """For each dynamic dimension, the sizes just outside those for which the trace is known to hold."""
+    traced = program.exported_program
+    names = traced.graph_signature.user_inputs
+    examples = [
+        node.meta["val"] for node in traced.graph.nodes if node.op == "placeholder" and node.name in names
+    ]
+    found = set()
+    for spec, example in zip(inputs, examples, strict=True):
+        for dim, size in zip(spec.shape, example.shape, strict=True):
+            if isinstance(size, torch.SymInt) and (valid := traced.range_constraints.get(size.node.expr)):
+                found |= {(str(dim), int(valid.lower) - 1)} if valid.lower > 2 else set()
+                found |= {(str(dim), int(valid.upper) + 1)} if valid.upper < _LARGEST_REPORTED else set()
+    yield from sorted(found)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__

@@ -1,0 +1,145 @@
+"""The `onnx` rule: exports a PyTorch model with its weights, and compares the graph with PyTorch."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, JsonValue, field_validator
+
+from modelbuild.api import (
+    Attributes,
+    BadAttribute,
+    Dep,
+    Input,
+    Needs,
+    Output,
+    Planning,
+    PythonName,
+    PythonRule,
+    Source,
+    Step,
+    suggest,
+)
+from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
+
+_MODEL_FILES = ("model.onnx", "model.onnx.data")
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+class ModelInput(Attributes):
+    name: Name
+    """Kept exactly. It binds to the parameter of `forward` with this name, or else by position."""
+    shape: list[Any]
+    """Sizes, and names for the dimensions that are dynamic."""
+    dtype: Literal["float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"] = (
+        "float32"
+    )
+    range: (
+        Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=2, max_length=2)]
+        | None
+    ) = None
+    """The least and the greatest value of seeded samples."""
+
+    @field_validator("shape")
+    @classmethod
+    def _sizes_or_names(cls, shape: list[Any]) -> list[Any]:
+        for dim in shape:
+            if not ((type(dim) is int and dim > 0) or (isinstance(dim, str) and dim.isidentifier())):
+                raise ValueError(f'expected a positive size, or a name such as "batch", but found {dim!r}')
+        return shape
+
+    @field_validator("range")
+    @classmethod
+    def _ascending(cls, bounds: list[float]) -> list[float]:
+        if bounds[0] > bounds[1]:
+            raise ValueError(f"expected [least, greatest], but found {bounds}")
+        return bounds
+
+
+class Onnx(PythonRule):
+    """Exports a PyTorch model to ONNX."""
+
+    rule: ClassVar[str] = "onnx"
+    provides: ClassVar[str] = "onnx"
+
+    model: PythonName
+    """`file.py:callable` or `module:callable` that returns the `torch.nn.Module`."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `model`."""
+    config: Annotated[Dep | Source, Needs("checkpoint", "files", or_path=True)] | None = None
+    """For `transformers` models: a `config.json`, or a folder or target that holds one."""
+    weights: Annotated[Dep, Needs("weights")]
+    inputs: Annotated[list[ModelInput], Field(min_length=1)]
+    outputs: Annotated[list[Name], Field(min_length=1)] | None = None
+    """Names for the outputs in order, or a choice among those that the model names itself."""
+    dims: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
+    """A size at which the model runs, for dynamic dimensions. They stay dynamic."""
+    opset: Annotated[int, Field(ge=7)] = 20
+    precision: Literal["fp32", "fp16"] = "fp32"
+    """`fp16` halves the weights. Inputs and outputs keep their declared types."""
+    keep_fp32: list[Name] = Field(default_factory=list)
+    """In an fp16 model, the modules, nodes or operators that stay float32, or globs of those."""
+    check: Check = Field(default_factory=Check)
+
+    def steps(self, planning: Planning) -> list[Step]:
+        self._check_names()
+        if self.keep_fp32 and self.precision != "fp16":
+            raise BadAttribute("keep_fp32", '`keep_fp32` is for precision = "fp16"')
+        steps, sources = [], dict[str, Input](weights=self.weights)
+        if self.config:
+            # Picked out by itself, so that the export does not depend on the rest of a checkpoint.
+            function = "modelbuild_rules.onnx.config:extract"
+            steps.append(
+                Step("config", function, inputs={"config": self.config}, links=["config"], publish=False)
+            )
+            sources["config"] = Output("config")
+        transformers = ["transformers"] if self.config or self.model.text.startswith("transformers:") else []
+        declared = self.model_dump(include={"args", "inputs", "outputs"}, exclude_none=True)
+        export = Step(
+            "export",
+            "modelbuild_rules.onnx.export:export",
+            args={"model": self.model.text, **declared, "dims": self.dims, "opset": self.opset},
+            inputs=sources,
+            tools=[*ONNX_TOOLS, "onnx-ir", "onnxscript", "safetensors", "torch", *transformers],
+            env=self.env,
+            user_code=self.user_code(planning),
+            links=["weights"],
+            preload=["modelbuild_rules.onnx.warm"],
+            publish=False,
+        )
+        steps.append(export)
+        graphs: dict[str, Input] = {"model": Output("export", _MODEL_FILES)}
+        if self.precision == "fp16":
+            function = "modelbuild_rules.onnx.half:convert"
+            steps.append(
+                Step(
+                    "fp16",
+                    function,
+                    {"keep_fp32": self.keep_fp32},
+                    inputs=graphs,
+                    tools=ONNX_TOOLS,
+                    preload=ONNX_PRELOAD,
+                    publish=False,
+                )
+            )
+            graphs = {"model": Output("fp16"), "float": graphs["model"]}
+        check = replace(
+            export,
+            name="check",
+            function="modelbuild_rules.onnx.verify:verify",
+            inputs={**sources, **graphs, "expected": Output("export", ("expected.npz",))},
+            forward=["model"],
+            # The export leaves PyTorch's results for the seeded samples, so only a dataset needs torch again.
+            preload=export.preload if self.check.data else ONNX_PRELOAD,
+        )
+        return [*steps, self.check.attach(check, self, planning)]
+
+    def _check_names(self) -> None:
+        names = [spec.name for spec in self.inputs]
+        for attribute, listed in ("inputs", names), ("outputs", names + (self.outputs or [])):
+            if repeated := [name for name in listed if listed.count(name) > 1]:
+                raise BadAttribute(attribute, f"'{repeated[0]}' names two of the inputs and outputs")
+        dynamic = {dim for spec in self.inputs for dim in spec.shape if isinstance(dim, str)}
+        for dim in self.dims:
+            if dim not in dynamic:
+                raise BadAttribute("dims", f"no input has the dimension '{dim}'. {suggest(dim, dynamic)}")

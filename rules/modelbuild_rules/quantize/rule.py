@@ -1,0 +1,72 @@
+"""The `quantize` rule: turns a float ONNX model into an int8 one, and compares the two."""
+
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from modelbuild.api import BadAttribute, Dep, Input, Needs, Output, Planning, PythonRule, Step
+from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
+from modelbuild_rules.shared.devices.table import find_device
+
+
+class Quantize(PythonRule):
+    """Quantizes an ONNX model to int8."""
+
+    rule: ClassVar[str] = "quantize"
+    provides: ClassVar[str] = "onnx"
+
+    model: Annotated[Dep, Needs("onnx")]
+    """An `onnx` or `onnx_file` target in float32."""
+    mode: Literal["static", "dynamic", "auto"] | None = None
+    """By default `static` with `calibration`, else `dynamic`. `auto` searches until `check` holds."""
+    calibration: Annotated[Dep, Needs("dataset")] | None = None
+    """Typical inputs, from which `static` takes the range of each activation."""
+    method: Literal["minmax", "percentile", "mse"] | None = None
+    """How a range follows from the calibration samples. The default is `mse`."""
+    per_channel: bool | None = None
+    """Whether each output channel of a weight has a scale of its own, as it has by default."""
+    device: str | None = None
+    """The device whose integer arithmetic to suit. Without it, the model suits every device."""
+    exclude: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Layers that stay float: modules, weights, nodes, operators, or globs of those."""
+    check: Check = Field(default_factory=Check)
+    """What the result must satisfy when it is compared with `model`."""
+
+    def steps(self, planning: Planning) -> list[Step]:
+        mode = self.mode or ("static" if self.calibration else "dynamic")
+        if mode == "static" and not self.calibration:
+            raise BadAttribute(
+                "mode",
+                'static quantization needs samples: add calibration = "//pkg:dataset", or use "dynamic"',
+            )
+        inputs: dict[str, Input] = {"model": self.model}
+        if self.calibration and mode != "dynamic":
+            inputs["calibration"] = self.calibration
+        elif self.method:
+            raise BadAttribute("method", "`method` is for static quantization, with `calibration`")
+        args = {
+            "mode": mode,
+            **self.model_dump(include={"method", "per_channel", "exclude"}, exclude_none=True),
+        }
+        device = find_device(self.device, planning) if self.device is not None else None
+        plain = Step(
+            "quantize",
+            "modelbuild_rules.quantize.convert:quantize",
+            args=args | ({"device": device.argument()} if device else {}),
+            inputs=inputs,
+            tools=ONNX_TOOLS,
+            machine=device.probes() if device else {},
+            preload=ONNX_PRELOAD,
+        )
+        check = replace(
+            plain,
+            name="check",
+            function="modelbuild_rules.quantize.convert:verify",
+            inputs={**inputs, "quantized": Output("quantize")},
+            publish=False,
+        )
+        # A search that read a clock would not be deterministic.
+        steering = self.check.model_copy(update={"max_latency_ms": None})
+        first = steering.attach(plain, self, planning) if mode == "auto" else plain
+        return [first, self.check.attach(check, self, planning)]

@@ -1,0 +1,116 @@
+"""`mode = "auto"`: finds a recipe for which `check` holds, with as few weights in float as it can."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from modelbuild.api import ActionError
+from modelbuild_rules.quantize.division import Division
+from modelbuild_rules.quantize.harm import HARM_SAMPLES, describe_harm, output_error, rank_layers
+from modelbuild_rules.quantize.quantizer import Quantizer, Recipe
+from modelbuild_rules.shared.checks.judge import DEFAULT_SCORE_DROP, Comparison, assess
+from modelbuild_rules.shared.checks.reference import Reference
+from modelbuild_rules.shared.checks.tolerance import TO_INT8
+
+# How many of the layers that were left in float are offered int8 again, the largest first.
+_SECOND_CHANCES = 8
+_DEFAULT_WITH_MARGIN = replace(TO_INT8, relative=0.2, flips=0.1)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    error: float
+    size: int
+    #: What `check` finds, apart from the size.
+    problems: list[str]
+    #: Whether `check` holds with room to spare, as it must if it is to hold on other samples too.
+    is_safe: bool
+
+
+class Search:
+    def __init__(
+        self,
+        quantizer: Quantizer,
+        division: Division,
+        limits: dict[str, Any],
+        metric: Callable[..., Any] | None,
+    ) -> None:
+        self._quantizer, self._division, self._limits, self._metric = quantizer, division, limits, metric
+        self._max_bytes = limits.get("max_bytes", float("inf"))
+        self.samples = division.searched()
+        self._expected = Reference(quantizer.float_model, repeatable=True).run(self.samples.feeds)
+        self.trials: dict[Recipe, _Trial] = {}
+
+    def choose(self, starts: Sequence[Recipe]) -> Recipe:
+        """`starts` quantize every layer; the earlier wins a tie."""
+        fitting = [recipe for recipe in starts if self._trial(recipe).size <= self._max_bytes]
+        if not fitting:
+            raise ActionError(
+                f"the smallest int8 model has {min(self._trial(recipe).size for recipe in starts):,} bytes, "
+                f"above check.max_bytes = {self._max_bytes:,}"
+            )
+        fitting.sort(key=lambda recipe: self._trial(recipe).error)
+        if safe := next(filter(self._is_safe, fitting), None):
+            return safe
+        harm = rank_layers(self._quantizer, fitting[0], self._division.searched(HARM_SAMPLES))
+        if safe := self._with_floats(fitting[0], list(harm)):
+            return safe
+        tried = [recipe for recipe, trial in self.trials.items() if trial.size <= self._max_bytes]
+        best = min(tried, key=lambda recipe: (bool(self.trials[recipe].problems), self.trials[recipe].error))
+        if problems := self.trials[best].problems:
+            within = " within check.max_bytes" * ("max_bytes" in self._limits)
+            heading = (
+                f"check holds for none of {len(self.trials)} int8 models. On {len(self.samples):,} search "
+                f"samples, the closest{within} ({best}) gives:"
+            )
+            raise ActionError("\n  ".join([heading, *problems]) + f"\n{describe_harm(harm)}")
+        return best
+
+    def _with_floats(self, start: Recipe, worst_first: list[str]) -> Recipe | None:
+        ladder = [start]
+        for name in worst_first:
+            rung = replace(start, floats=(*ladder[-1].floats, name))
+            if self._quantizer.layers(rung) and self._fits(rung):
+                ladder.append(rung)
+        height = bisect.bisect_left(ladder, True, key=self._is_safe)
+        if height == len(ladder):
+            return None
+        recipe = ladder[height]
+        sizes = {layer.name: layer.size for layer in self._quantizer.all_layers}
+        for name in sorted(recipe.floats[:-1], key=lambda name: -sizes[name])[:_SECOND_CHANCES]:
+            if self._is_safe(leaner := replace(recipe, floats=tuple(n for n in recipe.floats if n != name))):
+                recipe = leaner
+        return recipe
+
+    def _fits(self, recipe: Recipe) -> bool:
+        return "max_bytes" not in self._limits or self._quantizer.build(recipe).size() <= self._max_bytes
+
+    def _is_safe(self, recipe: Recipe) -> bool:
+        return self._trial(recipe).is_safe and self._trial(recipe).size <= self._max_bytes
+
+    def _trial(self, recipe: Recipe) -> _Trial:
+        if recipe not in self.trials:
+            model = self._quantizer.build(recipe)
+            actual = Reference(model, repeatable=True).run(self.samples.feeds)
+            comparison = Comparison(
+                ("the float model", "int8"), self.samples, self._expected, actual, TO_INT8
+            )
+            problems = assess(comparison, self._limits, self._metric).problems
+            stricter = replace(comparison, tolerance=_DEFAULT_WITH_MARGIN)
+            is_safe = not problems and not assess(stricter, _with_margin(self._limits), self._metric).problems
+            error = output_error(self.samples, self._expected, actual)
+            self.trials[recipe] = _Trial(error, model.size(), problems, is_safe)
+            print(f"{recipe}: error {error:g}, {model.size():,} bytes", *problems, sep="; ")
+        return self.trials[recipe]
+
+
+def _with_margin(limits: dict[str, Any]) -> dict[str, Any]:
+    """Counts of errors and worst cases vary more between sets of samples than a cosine does."""
+    limits = ({"max_accuracy_drop": DEFAULT_SCORE_DROP} if "metric" in limits else {}) | limits
+    tighter: dict[str, Any] = {
+        name: limits[name] / 2 for name in ("atol", "rtol", "max_accuracy_drop") if name in limits
+    }
+    if "min_cosine" in limits:
+        tighter["min_cosine"] = 1 - 0.75 * (1 - limits["min_cosine"])
+    return limits | tighter

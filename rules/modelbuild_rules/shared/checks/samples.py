@@ -1,0 +1,197 @@
+"""The inputs on which two stages are compared: a dataset's samples or seeded ones, cut into feeds."""
+
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from modelbuild.api import ActionError, Context, suggest
+from modelbuild_rules.shared.checks.signature import InputSpec, Signature
+
+#: The arrays of one inference, by input or output name.
+Feed = dict[str, np.ndarray]
+
+SAMPLES_FILE = "samples.npz"
+LABELS = "labels"
+
+_FEED_BYTES = 2**21
+_FEED_SAMPLES = 64
+_FEED_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Samples:
+    feeds: list[Feed]
+    #: How many samples each feed holds. A fixed batch is filled up by repeating them.
+    counts: list[int]
+    #: The length of each feed's batch axis, or None where the inputs have no such axis.
+    batches: list[int | None]
+    labels: np.ndarray | None = None
+    seeded: bool = False
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    def unpadded(self, results: Sequence[Feed], name: str) -> list[np.ndarray]:
+        """One output of every feed, without the filling, and with the sample as its first axis."""
+        parts = []
+        for result, count, batch in zip(results, self.counts, self.batches, strict=True):
+            array = np.asarray(result[name])
+            parts.append(array[:count] if array.shape[:1] == (batch,) else array[np.newaxis])
+        return parts
+
+
+def samples_for(context: Context, signature: Signature, limit: int | None = None) -> Samples:
+    """The samples of a step made by `Check.attach`; at most `limit` of them, spread over the dataset."""
+    if not context.has_input("check.data"):
+        return seeded_samples(signature, limit)
+    arrays = read_dataset(context.input("check.data"))
+    return dataset_samples(spread(arrays, limit), signature, "check.data")
+
+
+def read_dataset(folder: Path) -> Feed:
+    return read_arrays(folder / SAMPLES_FILE)
+
+
+def read_arrays(path: Path) -> Feed:
+    with np.load(path, allow_pickle=False) as archive:
+        return {name: np.asarray(array) for name, array in archive.items()}
+
+
+def write_arrays(path: Path, arrays: Feed) -> None:
+    """An `.npz` file. Unlike `np.savez`, this takes any name, such as `file`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = b"modelbuild arrays 1"
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def spread(arrays: Feed, limit: int | None) -> Feed:
+    """At most `limit` evenly spaced samples, since datasets are often sorted by class."""
+    total = len(next(iter(arrays.values())))
+    if limit is None or total <= limit:
+        return arrays
+    return {name: array[np.arange(limit) * total // limit] for name, array in arrays.items()}
+
+
+def dataset_samples(arrays: Feed, signature: Signature, attribute: str) -> Samples:
+    """Cuts a dataset into feeds that the model accepts. Errors name the dataset by `attribute`."""
+    columns = {spec.name: _column(arrays, signature, spec, attribute) for spec in signature.inputs}
+    total = len(next(iter(columns.values())))
+    batched = [spec for spec in signature.inputs if columns[spec.name].ndim == len(spec.shape)]
+    fixed = {spec.shape[0] for spec in batched if isinstance(spec.shape[0], int)}
+    if len(fixed) > 1:
+        raise ActionError(f"{attribute} cannot be batched: the inputs' first axes differ, {sorted(fixed)}")
+    if len(batched) < len(columns):
+        counts = [1] * total
+    elif fixed:
+        counts = _cut(total, min(fixed))
+    else:
+        # A single sample comes first, so that a free batch size is always tried at two sizes.
+        counts = [1, *_cut(total - 1, _batch_size(columns))]
+    feeds, start = [], 0
+    batches: list[int | None] = [min(fixed, default=count) if batched else None for count in counts]
+    for count, batch in zip(counts, batches, strict=True):
+        rows = slice(start, start + count) if batch == count else start + np.arange(batch or 0) % count
+        feeds.append(
+            {s.name: np.asarray(columns[s.name][rows if s in batched else start]) for s in signature.inputs}
+        )
+        start += count
+    return Samples(feeds, counts, batches, arrays.get(LABELS))
+
+
+def _cut(total: int, size: int) -> list[int]:
+    return [min(size, total - start) for start in range(0, total, size)]
+
+
+def _batch_size(columns: Feed) -> int:
+    """As many samples as keep activations small. A token stands for a whole row of activations."""
+    sizes = [_FEED_SAMPLES]
+    for column in columns.values():
+        sizes.append(_FEED_BYTES // max(1, column[0].nbytes))
+        if column.dtype.kind == "i":
+            sizes.append(_FEED_TOKENS // max(1, column[0].size))
+    return max(2, min(sizes))
+
+
+def _column(arrays: Feed, signature: Signature, spec: InputSpec, attribute: str) -> np.ndarray:
+    # NumPy's name for an array that was saved without one.
+    key = spec.name if spec.name in arrays else f"arr_{signature.inputs.index(spec)}"
+    if key not in arrays:
+        raise ActionError(
+            f"{attribute} has no array for the input '{spec.name}'; it holds {', '.join(arrays)}. "
+            f"{suggest(spec.name, arrays)}"
+        )
+    column = np.ascontiguousarray(arrays[key])
+    sample = column.shape[1:]
+    wanted = spec.shape[1:] if len(sample) < len(spec.shape) else spec.shape
+    if len(sample) != len(wanted) or any(
+        isinstance(dim, int) and dim != size for dim, size in zip(wanted, sample, strict=True)
+    ):
+        raise ActionError(
+            f"{attribute} holds '{key}' with shape {list(column.shape)}, but the input is {spec}. "
+            "A dataset's first axis counts its samples."
+        )
+    converted = column.astype(spec.dtype, copy=False)
+    if (column.dtype.kind == "f") != (spec.dtype.kind == "f"):
+        # Integers for a float input are nearly always pixels that were not yet scaled.
+        fits = bool(np.isin(column, (0, 1)).all())
+    else:
+        fits = spec.dtype.kind == "f" or np.array_equal(column, converted)
+    if not fits:
+        raise ActionError(
+            f"{attribute} holds '{key}' as {column.dtype} from {column.min()} to {column.max()}, but the "
+            f"input is {spec}. Store the samples as the model takes them, after any scaling."
+        )
+    return converted
+
+
+def seeded_samples(signature: Signature, limit: int | None = None, seed: int = 0) -> Samples:
+    """Feeds that are the same on every machine and try each dynamic dimension at each of its sizes."""
+    # Unlike Generator, RandomState promises the same stream in every NumPy release.
+    random = np.random.RandomState(seed)
+    feeds: list[Feed] = []
+    batches: list[int | None] = []
+    for turn in range(max([3, *map(len, signature.sizes.values())])):
+        if limit is not None and feeds and sum(batch or 1 for batch in batches) >= limit:
+            break
+        dims = {name: sizes[turn % len(sizes)] for name, sizes in signature.sizes.items()}
+        feeds.append({s.name: _draw(s, shape_at(s, dims), random, turn > 0) for s in signature.inputs})
+        leading = {array.shape[:1] for array in feeds[-1].values()}
+        batches.append(next(iter(leading.pop()), None) if len(leading) == 1 else None)
+    return Samples(feeds, [batch or 1 for batch in batches], batches, seeded=True)
+
+
+def describe_shapes(feed: Feed) -> str:
+    return ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+
+
+def shape_at(spec: InputSpec, dims: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(dims[dim] if isinstance(dim, str) else dim for dim in spec.shape)
+
+
+def _draw(spec: InputSpec, shape: tuple[int, ...], random: np.random.RandomState, pad: bool) -> np.ndarray:
+    name = spec.name.lower()
+    values: np.ndarray = np.ones(shape)
+    if spec.range and spec.dtype.kind == "f":
+        values = random.uniform(*spec.range, shape)
+    elif spec.range:
+        values = random.randint(int(spec.range[0]), int(spec.range[1]) + 1, shape, np.int64)
+    elif "mask" in name and shape:
+        if pad:
+            lengths = random.randint((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))
+            values = np.arange(shape[-1]) < lengths
+        if spec.dtype.kind == "b" and "padding" in name:
+            # PyTorch's key_padding_mask marks what to ignore.
+            values = values == 0
+    elif spec.dtype.kind == "f":
+        values = random.standard_normal(shape)
+    elif spec.dtype.itemsize == 1 and spec.dtype.kind != "b":
+        values = random.randint(0, 256, shape)
+    elif not re.search(r"length|(\b|_)lens?\b", name):
+        values = random.randint(0, 2, shape)
+    return np.asarray(values).astype(spec.dtype)

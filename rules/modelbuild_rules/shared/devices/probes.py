@@ -1,0 +1,27 @@
+"""Facts about this machine that join steps' keys. They are read on every build, so imports stay light."""
+
+from modelbuild.runtime import gpu, processor
+from modelbuild_rules.shared.toolchain import emulator
+
+
+def host() -> dict[str, object]:
+    """All that decides the code generated for the device `host`."""
+    return {
+        "architecture": processor.architecture(),
+        "model": processor.model(),
+        "features": sorted(processor.features()),
+        "cores": processor.cores(),
+    }
+
+
+def runner(architecture: str) -> dict[str, object]:
+    """All that decides how this machine can run a library for `architecture`."""
+    facts: dict[str, object] = {"emulator": emulator.find(architecture) is not None}
+    if architecture == processor.architecture():
+        facts["features"] = sorted(processor.features())
+    return facts
+
+
+def graphics(architecture: str) -> dict[str, object]:
+    """All that decides whether, and on what, this machine runs a library for a GPU of `architecture`."""
+    return {"gpu": gpu.architecture(), "usable": gpu.obstacle(architecture) is None}

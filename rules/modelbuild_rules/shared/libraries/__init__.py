@@ -1,0 +1,1 @@
+"""What the rules that compile, tune and ship libraries have in common."""

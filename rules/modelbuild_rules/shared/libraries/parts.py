@@ -1,0 +1,38 @@
+"""A model parted into its graph and its parameters, which is how the compiler takes it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import safetensors.numpy
+
+from modelbuild.api import ActionError, Context, suggest
+from modelbuild.runtime.manifest import PARAMETERS_FILE
+from modelbuild_compiler.errors import ModelError
+
+GRAPH_FILE = "graph.onnx"
+
+
+def write_parameters(values: Mapping[str, np.ndarray], folder: Path) -> None:
+    safetensors.numpy.save_file(dict(values), folder / PARAMETERS_FILE)
+
+
+def warn_of_unused_dims(context: Context, graph: onnx.ModelProto) -> None:
+    """A size for a dimension that the model has fixed would otherwise be passed over in silence."""
+    dynamic = {dim.dim_param for value in graph.graph.input for dim in value.type.tensor_type.shape.dim} - {
+        ""
+    }
+    for name in sorted(context.args["dims"].keys() - dynamic):
+        hint = suggest(name, dynamic) if dynamic else "The shapes of its inputs are fixed."
+        context.warn(f"dims.{name} has no effect, since the model has no such dynamic dimension. {hint}")
+
+
+@contextmanager
+def compiler_errors() -> Iterator[None]:
+    """Turns what the compiler says about a model into the step's failure."""
+    try:
+        yield
+    except ModelError as error:
+        raise ActionError(str(error)) from None

@@ -1,0 +1,150 @@
+"""The steps that load a library back from disk and hold it to its `check`."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from modelbuild.api import ActionError, Context, MachineError
+from modelbuild.runtime.manifest import LIBRARY_FILE, PARAMETERS_FILE, Manifest, read_manifest
+from modelbuild_compiler.parameters import SplitModel, split_model
+from modelbuild_rules.shared.checks.divergence import first_divergence
+from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_latency, judge_size
+from modelbuild_rules.shared.checks.reference import Reference
+from modelbuild_rules.shared.checks.samples import Feed, Samples, samples_for, seeded_samples
+from modelbuild_rules.shared.checks.signature import Signature, signature_of
+from modelbuild_rules.shared.checks.tolerance import TO_INT8, Tolerance, tolerance_for
+from modelbuild_rules.shared.devices import probes
+from modelbuild_rules.shared.graphs.files import MODEL, Model
+from modelbuild_rules.shared.libraries import golden
+from modelbuild_rules.shared.libraries.parts import compiler_errors, write_parameters
+from modelbuild_rules.tvm_library import speed
+from modelbuild_rules.tvm_library.execution import NATIVE, Runner, runner_for
+
+#: How far a self-test's outputs may be from the golden ones. A device's own libm moves the last bits.
+_SELF_TEST_ERROR = {"fp32": 1e-3, "fp16": 2e-2, "int8": 5e-2}
+
+
+def check(context: Context) -> None:
+    library = _assembled(context)
+    manifest = read_manifest(library)
+    weighed = (library / name for name in (LIBRARY_FILE, PARAMETERS_FILE) if name in manifest.files)
+    judge_size(context, sum(path.stat().st_size for path in weighed))
+
+    model = Model.read(context.input("model"), unedited=True)
+    signature = signature_of(model.proto).bind(context.args["dims"])
+    samples = samples_for(context, signature)
+    reference = Reference(model)
+    expected = reference.run(samples.feeds)
+    golden_feed, golden_reference = _golden_sample(reference, signature, samples, expected)
+    del reference
+    tolerance = tolerance_for(model, samples, expected)
+
+    try:
+        runner, is_stand_in = runner_for(manifest.device, context.args.get("board")), False
+    except MachineError as lack:
+        context.warn(f"model.so was not run, and the same graph was checked on the host instead: {lack}")
+        runner, is_stand_in = NATIVE, True
+        with compiler_errors():
+            library = _rebuilt(context, manifest, split_model(model.folder / MODEL), on_host=True)
+    actual = runner.run(library, samples.feeds if samples.seeded else [*samples.feeds, golden_feed])
+    golden_outputs = actual[0] if samples.seeded else actual.pop()
+
+    run_graph = partial(_run_graph, context, manifest, runner, is_stand_in)
+    judge(
+        context,
+        Comparison(("ONNX Runtime", "TVM"), samples, expected, actual, tolerance),
+        locate=lambda feed: first_divergence(model, feed, run_graph, tolerance),
+    )
+    context.metric("verified", "no" if is_stand_in else runner.name)
+    if runner is NATIVE and not is_stand_in and not manifest.device.cuda:
+        speed.compare(context, library, model, samples.feeds[0])
+
+    # The library's own outputs are the same on every build machine; ONNX Runtime's are not.
+    terms = _terms(tolerance, is_stand_in, seeded=samples.seeded or golden_feed is not samples.feeds[0])
+    outputs = golden_reference if is_stand_in else golden_outputs
+    golden.write_golden(context.out, manifest, golden_feed, outputs, terms)
+
+
+def time_library(context: Context) -> None:
+    library = _assembled(context)
+    manifest = read_manifest(library)
+    device, board = manifest.device, context.args.get("board")
+    if not board:
+        if obstacle := device.obstacle():
+            raise MachineError(
+                f"check.max_latency_ms cannot be measured for '{device.name}': {obstacle}. "
+                "Emulated timings say nothing about a device, "
+                f"so give [device.{device.name}] an `rpc` address, or remove the limit."
+            )
+        if device.name != "host":
+            context.warn(
+                f"check.max_latency_ms is measured on this machine, and '{device.name}' may be slower"
+            )
+    feed = golden.read_feed(context.input("golden"), manifest)
+    judge_latency(context, lambda: speed.latency_ms(library, feed, board))
+
+
+def _assembled(context: Context) -> Path:
+    """One folder with the files that the target publishes."""
+    folder = context.scratch / "library"
+    folder.mkdir()
+    for name in filter(context.has_input, ("library", "parameters")):
+        for path in context.input(name).iterdir():
+            (folder / path.name).symlink_to(path.absolute())
+    return folder
+
+
+def _golden_sample(
+    reference: Reference, signature: Signature, samples: Samples, expected: list[Feed]
+) -> tuple[Feed, Feed]:
+    """A seeded feed, so that no user's data is shipped, unless the model cannot take one."""
+    if not samples.seeded:
+        feed = seeded_samples(signature, limit=1).feeds[0]
+        try:
+            outputs = reference(feed)
+        except ActionError:
+            return samples.feeds[0], expected[0]
+        if not any(np.isnan(array).any() for array in outputs.values()):
+            return feed, outputs
+    return samples.feeds[0], expected[0]
+
+
+def _terms(tolerance: Tolerance, against_reference: bool, *, seeded: bool) -> golden.Terms:
+    error = _SELF_TEST_ERROR[tolerance.precision]
+    if against_reference and tolerance.precision == "int8":
+        error = TO_INT8.relative or error
+    return golden.Terms(error, tolerance.flips, seeded)
+
+
+def _rebuilt(context: Context, like: Manifest, parts: SplitModel, *, on_host: bool) -> Path:
+    """Compiles a graph as the library was compiled, or else for this machine."""
+    # Loading the compiler takes seconds, and a check that can run the library and passes never needs it.
+    from modelbuild_rules.tvm_library import compiling
+
+    if on_host:
+        host = compiling.resolve_device({"name": "host", "glibc": "2.28"}, {"cpu": probes.host()})
+        recipe = compiling.Recipe(host, context.args["dims"])
+    else:
+        recipe = compiling.Recipe(
+            like.device, context.args["dims"], compiling.given_schedules(context, like.device)[0]
+        )
+    folder = Path(tempfile.mkdtemp(dir=context.scratch))
+    recipe.build(parts.graph, None if like.separate else parts.values, folder)
+    if like.separate:
+        write_parameters(parts.values, folder)
+    return folder
+
+
+def _run_graph(
+    context: Context, like: Manifest, runner: Runner, on_host: bool, graph: onnx.ModelProto, feed: Feed
+) -> list[np.ndarray]:
+    try:
+        library = _rebuilt(context, like, split_model(graph), on_host=on_host)
+    except (
+        Exception
+    ) as error:  # A compiler that has just gone wrong may fail in any way on a part of the graph.
+        raise ActionError(f"a part of the graph does not compile: {error}") from None
+    return list(runner.run(library, [feed])[0].values())

@@ -1,0 +1,113 @@
+"""The step that compiles a graph and links model.so."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from modelbuild.api import ActionError, Context
+from modelbuild.runtime.machine import TVM_VERSION
+from modelbuild.runtime.manifest import LIBRARY_FILE, Manifest, Platform
+from modelbuild.runtime.signature import Tensor
+from modelbuild.runtime.torchless import without_torch
+from modelbuild_compiler.parameters import split_model
+from modelbuild_rules.shared.graphs.files import MODEL
+from modelbuild_rules.shared.libraries.parts import (
+    GRAPH_FILE,
+    compiler_errors,
+    warn_of_unused_dims,
+    write_parameters,
+)
+from modelbuild_rules.shared.schedules.schedules_file import records_for
+from modelbuild_rules.shared.toolchain import zig
+
+with without_torch():
+    from modelbuild_compiler.compile import TensorSpec, compile_model
+    from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
+
+#: Code reaches its data by 32-bit offsets, and packing can double the weights.
+EMBEDDING_LIMIT = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a library, beside its graph and weights."""
+
+    platform: Platform
+    dims: Mapping[str, int]
+    schedules: Mapping[str, Any] | None = None
+
+    def build(
+        self, graph: onnx.ModelProto, embedded: Mapping[str, np.ndarray] | None, folder: Path
+    ) -> tuple[Manifest, list[str]]:
+        """Writes model.so and manifest.json, and returns the manifest and the compiler's warnings."""
+        with compiler_errors():
+            compiled = compile_model(graph, machine_for(self.platform), self.dims, embedded, self.schedules)
+        link = partial(zig.link_library, triple=self.platform.triple, glibc=self.platform.glibc)
+        compiled.executable.export_library(str(folder / LIBRARY_FILE), fcompile=link)
+        manifest = Manifest(
+            device=self.platform,
+            inputs=_tensors(compiled.inputs),
+            outputs=_tensors(compiled.outputs),
+            params="separate" if embedded is None else "embedded",
+            parameters=_tensors(compiled.parameters),
+            constants=_tensors(compiled.constants),
+            kernels=compiled.kernels,
+            kernels_tuned=compiled.tuned_kernels,
+            library_bytes=(folder / LIBRARY_FILE).stat().st_size,
+            tvm=TVM_VERSION,
+            # The compiler never makes a cubin, whose bytes would depend on the build machine's toolkit.
+            gpu_code="source" if self.platform.cuda else None,
+        )
+        manifest.write(folder)
+        return manifest, compiled.warnings
+
+
+def compile_library(context: Context) -> None:
+    platform = resolve_device(context.args["device"], context.machine)
+    schedules, about_schedules = given_schedules(context, platform)
+    recipe = Recipe(platform, context.args["dims"], schedules)
+    graph, embedded = _graph_and_embedded(context)
+    warn_of_unused_dims(context, graph)
+    manifest, warnings = recipe.build(graph, embedded, context.out)
+    for warning in about_schedules + warnings:
+        context.warn(warning)
+    if schedules and not manifest.kernels_tuned:
+        context.warn(
+            f"none of the library's {manifest.kernels} kernels uses a record from `schedules`. "
+            "Records apply only to the kernels, device and dims that they were tuned for."
+        )
+    context.count("compiled", 1)
+    context.metric("kernels", manifest.kernels)
+    context.metric("kernels_tuned", manifest.kernels_tuned)
+
+
+def given_schedules(context: Context, platform: Platform) -> tuple[Mapping[str, Any] | None, list[str]]:
+    """The platform's records among those that `schedules` names, by kernel, and any warnings."""
+    if not context.has_input("schedules"):
+        return None, []
+    return records_for(context.input("schedules"), platform)
+
+
+def _graph_and_embedded(context: Context) -> tuple[onnx.ModelProto, Mapping[str, np.ndarray] | None]:
+    if context.has_input("graph"):
+        return onnx.load(context.input("graph") / GRAPH_FILE, load_external_data=False), None
+    with compiler_errors():
+        parts = split_model(context.input("model") / MODEL)
+    size = sum(array.nbytes for array in parts.values.values())
+    if size <= EMBEDDING_LIMIT:
+        return parts.graph, parts.values
+    excess = f"the parameters are {size:,} bytes, and a library embeds at most {EMBEDDING_LIMIT:,}"
+    if context.args["params"] == "embedded":
+        raise ActionError(f'{excess}. Set params = "separate".')
+    context.warn(f'{excess}, so they go beside it. With params = "separate", retraining does not recompile.')
+    write_parameters(parts.values, context.out)
+    return parts.graph, None
+
+
+def _tensors(specs: Sequence[TensorSpec]) -> tuple[Tensor, ...]:
+    return tuple(Tensor(spec.name, tuple(spec.shape), spec.dtype) for spec in specs)

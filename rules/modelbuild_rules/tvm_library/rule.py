@@ -1,0 +1,98 @@
+"""The `tvm_library` rule."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from modelbuild.api import Dep, Input, Needs, Output, Planning, Probe, PythonRule, Source, Step
+from modelbuild_rules.shared.checks.attributes import Check
+from modelbuild_rules.shared.devices.table import find_device
+
+_step = partial(
+    Step,
+    tools=("apache-tvm", "apache-tvm-ffi", "numpy", "onnx", "safetensors", "ziglang"),
+    code=("modelbuild_compiler", "modelbuild.runtime"),
+    # Without the compiler, so that a rebuild after retraining never waits for it to load.
+    preload=("modelbuild_rules.tvm_library.checking",),
+    publish=False,
+)
+
+
+class TvmLibrary(PythonRule):
+    """Compiles an ONNX model to a shared library for one device, and checks that very file."""
+
+    rule: ClassVar[str] = "tvm_library"
+    provides: ClassVar[str] = "library"
+    fan_out: ClassVar[str | None] = "device"
+
+    model: Annotated[Dep, Needs("onnx")]
+    """An `onnx`, `onnx_file` or `quantize` target."""
+    device: str
+    """A built-in device or a `[device.NAME]` table. A list makes one target for each."""
+    dims: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
+    """The size of each dynamic dimension."""
+    schedules: Annotated[Dep | Source, Needs("schedules", or_path=True)] | None = None
+    """A `tvm_tune` target, or a file from `modelbuild schedules export`."""
+    params: Literal["embedded", "separate"] | None = None
+    """Whether the weights are in model.so or beside it. The default embeds them if they fit."""
+    check: Check = Field(default_factory=Check)
+    """What the library must satisfy when it is compared with ONNX Runtime."""
+
+    def steps(self, planning: Planning) -> Sequence[Step]:
+        device = find_device(self.device, planning)
+        args: dict[str, Any] = {"device": device.argument(), "dims": self.dims}
+        model: dict[str, Input] = {"model": self.model}
+        schedules: dict[str, Input] = {"schedules": self.schedules} if self.schedules else {}
+        source, parameters, steps = model, dict[str, Input](), []
+
+        if self.params == "separate":
+            function = "modelbuild_rules.tvm_library.splitting:split"
+            steps.append(_step("split", function, inputs=model, links=["model"]))
+            source = {"graph": Output("split", only=("graph.onnx",))}
+            parameters = {"parameters": Output("split", only=("params.safetensors",))}
+        steps.append(
+            _step(
+                "compile",
+                "modelbuild_rules.tvm_library.compiling:compile_library",
+                args={**args, "params": self.params},
+                inputs=source | schedules,
+                machine=device.probes(),
+                links=list(source),
+                preload=("modelbuild_rules.tvm_library.compiling",),
+                publish=True,
+                doctor="modelbuild_rules.shared.toolchain.doctor:link",
+            )
+        )
+
+        library = {"library": Output("compile"), **parameters}
+        on_device = partial(_step, resources=device.equipment())
+        args |= {"board": device.rpc} if device.rpc else {}
+        check = on_device(
+            "check",
+            "modelbuild_rules.tvm_library.checking:check",
+            args=args,
+            inputs=model | library | schedules,
+            machine=device.runner_probes(),
+            # ONNX Runtime refuses external data that is a link, so the model is a copy.
+            links=list(library),
+            forward=list(parameters),
+            doctor="modelbuild_rules.tvm_library.doctor:check",
+        )
+        steps.append(self.check.model_copy(update={"max_latency_ms": None}).attach(check, self, planning))
+
+        if self.check.max_latency_ms is not None:
+            here = {} if device.rpc else {"cpu": Probe("modelbuild_rules.shared.devices.probes:host")}
+            timing = on_device(
+                "latency",
+                "modelbuild_rules.tvm_library.checking:time_library",
+                args={**args, "check": {"max_latency_ms": self.check.max_latency_ms}},
+                inputs={**library, "golden": Output("check")},
+                machine=here | device.runner_probes(),
+                links=list(library),
+                exclusive=True,
+                doctor="modelbuild_rules.tvm_library.doctor:latency",
+            )
+            steps.append(timing)
+        return steps

@@ -1,0 +1,238 @@
+"""The steps of `tvm_tune` that measure: a survey of the kernels, a search for each, and the collection."""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import onnx
+
+from modelbuild.api import Context, Inherited, Input, MachineError, Output
+from modelbuild.runtime import processor
+from modelbuild.runtime.torchless import without_torch
+from modelbuild_compiler.parameters import is_parameter
+from modelbuild_rules.shared.libraries.parts import GRAPH_FILE, compiler_errors, warn_of_unused_dims
+from modelbuild_rules.shared.schedules import schedules_file
+from modelbuild_rules.shared.schedules.entries import Effort, Entry, merged, rounded
+from modelbuild_rules.tvm_tune import metaschedule
+from modelbuild_rules.tvm_tune.budget import Claim, share
+from modelbuild_rules.tvm_tune.isolation import Failure
+from modelbuild_rules.tvm_tune.search import SCREENING_ROUNDS, KernelSearch
+from modelbuild_rules.tvm_tune.space import Point
+from modelbuild_rules.tvm_tune.steps import measuring_step
+from modelbuild_rules.tvm_tune.stopwatch import Stopwatch, Workload
+from modelbuild_rules.tvm_tune.store import NAMESPACE, REMOVALS, Store, record_key
+from modelbuild_rules.tvm_tune.whole_model import best_records
+
+with without_torch():
+    from modelbuild_compiler.gpu.tunable import GpuKernel
+    from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
+    from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
+
+#: Weights beyond this come from main memory on any device, so timing with more would change nothing.
+_LARGEST_FOOTPRINT = 64_000_000
+#: The whole model's time over its untuned time, above which its records are set aside.
+_SLOWER = 1.005
+
+
+class _Tuner:
+    """What every step needs."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.platform = resolve_device(context.args["device"], context.machine)
+        self.machine = machine_for(self.platform)
+        self.hardware = schedules_file.hardware_of(self.platform)
+        self.store = Store(context.records(NAMESPACE))
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        """Made on first use, since stored schedules need no device."""
+        return Stopwatch(self.platform, self.context.args["rpc"], self.context.scratch)
+
+    @cached_property
+    def graph(self) -> onnx.ModelProto:
+        return onnx.load(self.context.input("graph") / GRAPH_FILE, load_external_data=False)
+
+    def latest(self, entries: Sequence[Entry]) -> list[Entry]:
+        """The entries, with whatever the store has learnt about their kernels."""
+        stored = (self.store.entry(self.hardware, identity) for identity in {e.identity for e in entries})
+        return merged([*entries, *filter(None, stored)])
+
+    def write(self, entries: list[Entry]) -> None:
+        text = schedules_file.to_text({self.hardware: entries})
+        (self.context.out / schedules_file.SCHEDULES_FILE).write_text(text, encoding="ascii")
+
+
+def survey(context: Context) -> None:
+    """Times the rule's schedule of each kernel that is new, and plans a search where the budget allows."""
+    tuner = _Tuner(context)
+    context.watch_records(NAMESPACE, REMOVALS)
+    warn_of_unused_dims(context, tuner.graph)
+    with compiler_errors():
+        kernels = tunable_kernels(tuner.graph, tuner.machine, context.args["dims"])
+    kernels = [kernel for kernel in kernels if _rule(kernel).alternatives]
+    footprint = _footprint(tuner.graph)
+    stored = {k.id: tuner.store.entry(tuner.hardware, (k.id, _rule_code(k))) for k in kernels}
+    timed = {e.kernel: e for e in _time_rules(tuner, [k for k in kernels if not stored[k.id]], footprint)}
+    entries = [stored[kernel.id] or timed[kernel.id] for kernel in kernels]
+    claims = [Claim(e, k.calls, _rule(k).alternatives) for k, e in zip(kernels, entries, strict=True)]
+    shares = share(Effort(trials=context.args["trials"], seconds=context.args["seconds"]), claims)
+
+    where = {name: context.args[name] for name in ("device", "rpc")}
+    searches, unsearched = [], []
+    for kernel, entry, limit in zip(kernels, entries, shares.limits, strict=True):
+        if limit is None:
+            unsearched.append(entry.but(settled=entry.settled.most(shares.settled)))
+            if entry.rule_seconds and unsearched[-1] != entry:
+                tuner.store.add(tuner.hardware, unsearched[-1])
+            continue
+        name = f"kernel-{kernel.id[:12]}"
+        task = {"kernel": kernel.to_json(), "entry": entry.model_dump(mode="json"), "footprint": footprint}
+        (context.out / f"{name}.json").write_text(json.dumps(task))
+        args = {**where, "limit": limit.model_dump(), "settled": shares.settled.model_dump()}
+        searches.append(measuring_step(name, "search", args, {"task": Output("survey", (f"{name}.json",))}))
+    tuner.write(unsearched)
+
+    inputs: dict[str, Input] = {step.name: Output(step.name) for step in searches}
+    inputs |= {"survey": Output("survey", (schedules_file.SCHEDULES_FILE,)), "graph": Inherited("graph")}
+    args = {**where, "dims": context.args["dims"], "searches": [step.name for step in searches]}
+    context.expand([*searches, measuring_step("collect", "collect", args, inputs, publish=True)])
+    context.metric("kernels", len(kernels))
+    context.count("trials", 0)
+    reused = sum(stored[entry.kernel] is not None for entry in unsearched)
+    context.count("kernels_reused", reused, when_cached=len(unsearched))
+    if (timed or searches) and not context.args["rpc"] and tuner.platform.name != "host":
+        _warn_of_stand_in(tuner)
+
+
+def search(context: Context) -> None:
+    tuner = _Tuner(context)
+    (path,) = context.input("task").iterdir()
+    task = json.loads(path.read_bytes())
+    kind: Any = GpuKernel if tuner.machine.cuda_arch else TunableKernel
+    kernel = kind.from_json(task["kernel"], tuner.machine)
+    (entry,) = tuner.latest([Entry(**task["entry"])])
+    limit = Effort(**context.args["limit"])
+    found = KernelSearch(
+        kernel, entry, limit, task["footprint"], tuner.stopwatch, tuner.store, tuner.hardware
+    )
+    metaschedule.tune(entry.name, found)
+    entry = found.entry.but(settled=entry.settled.most(Effort(**context.args["settled"])))
+    tuner.store.add(tuner.hardware, entry)
+    tuner.write([entry])
+    context.count("trials", found.measured)
+    context.count("kernels_reused", int(not found.measured), when_cached=1)
+
+
+def collect(context: Context) -> None:
+    """Writes the best known record of each kernel, once the whole model is no slower with them."""
+    tuner = _Tuner(context)
+    parts = (schedules_file.read(context.input(name), name) for name in ["survey", *context.args["searches"]])
+    entries = schedules_file.combined(parts)[tuner.hardware]
+    for entry in entries:
+        context.watch_records(NAMESPACE, record_key(tuner.hardware, entry.identity))
+    entries = tuner.latest(entries)
+    context.measurement("tuning_curves", _curves(tuner, entries))
+    kept = _worth_keeping(tuner, schedules_file.compiler_records(entries))
+    entries = [entry if entry.kernel in kept else entry.but(record=None) for entry in entries]
+    tuner.write(entries)
+    context.measurement("kernels_improved", sum(entry.record is not None for entry in entries))
+
+
+def _rule_code(kernel: TunableKernel) -> str:
+    return kernel.code(_rule(kernel).decisions)
+
+
+def _rule(kernel: TunableKernel) -> Point:
+    return Point.near(kernel.decide, {})
+
+
+def _footprint(graph: onnx.ModelProto) -> int:
+    weights = filter(is_parameter, graph.graph.initializer)
+    sizes = (math.prod(t.dims) * onnx.helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in weights)
+    return min(sum(sizes), _LARGEST_FOOTPRINT)
+
+
+def _time_rules(tuner: _Tuner, kernels: list[TunableKernel], footprint: int) -> Iterator[Entry]:
+    for start in range(0, len(kernels), processor.cores()):
+        batch, stopwatch = kernels[start : start + processor.cores()], tuner.stopwatch
+        began = time.monotonic()
+        libraries = stopwatch.build([partial(kernel.compile, _rule(kernel).decisions) for kernel in batch])
+        building = (time.monotonic() - began) / len(batch)
+        for kernel, library in zip(batch, libraries, strict=True):
+            began, workload = time.monotonic(), Workload(*kernel.sample(0), footprint)
+            runs = (
+                library
+                if isinstance(library, Failure)
+                else stopwatch.race([library], workload, SCREENING_ROUNDS)
+            )
+            cost = rounded(building + time.monotonic() - began)
+            entry = Entry(
+                name=kernel.description,
+                kernel=kernel.id,
+                rule=_rule_code(kernel),
+                rule_seconds=0 if isinstance(runs, Failure) else rounded(min(runs[0].seconds)),
+                trial_seconds=cost,
+                spent=Effort(seconds=cost),
+            )
+            if isinstance(runs, Failure):
+                tuner.context.warn(
+                    f"{entry.name} is not tuned, since it cannot be timed alone: {runs.reason}"
+                )
+            else:
+                tuner.store.add(tuner.hardware, entry)
+            yield entry
+
+
+def _warn_of_stand_in(tuner: _Tuner) -> None:
+    name = tuner.platform.name
+    if not tuner.platform.cuda:
+        threads = min(processor.cores(), tuner.platform.cores)
+        tuner.context.warn(
+            f"kernels for '{name}' are timed on this machine, with {threads} of its {tuner.platform.cores} "
+            f"threads. If it is no such device, set `rpc` in [device.{name}]."
+        )
+
+
+def _worth_keeping(tuner: _Tuner, records: dict[str, Any]) -> Container[str]:
+    """Kernels are timed one by one, and cannot show what they do to each other."""
+    context = tuner.context
+    if not records:
+        return records
+    try:
+        timed = best_records(tuner.graph, tuner.machine, context.args["dims"], records, tuner.stopwatch)
+    except MachineError as lack:
+        # The records were imported or measured earlier, and using them needs no device.
+        print(f"the whole model is not timed: {lack}")
+        return records
+    if isinstance(timed, Failure):
+        context.warn(f"the whole model could not be timed with its records: {timed.reason}")
+        return records
+    kept, ratio = timed
+    context.measurement("tuned_over_untuned", rounded(ratio))
+    if ratio > _SLOWER:
+        context.warn(
+            f"the whole model is {ratio - 1:.1%} slower with its tuned records, so the rule's schedules "
+            "are kept. If the machine was busy, remove the schedules and tune again."
+        )
+        return ()
+    return kept
+
+
+def _curves(tuner: _Tuner, entries: list[Entry]) -> dict[str, Any]:
+    """For each kernel, [trial, the best time so far]; trial 0 is the rule's."""
+    curves, names = {}, Counter(entry.name for entry in entries)
+    for entry in entries:
+        best = {0: 1.0}
+        for trial in tuner.store.trials(tuner.hardware, entry.identity):
+            best[trial.number] = min(trial.best, *best.values())
+        if entry.record:
+            best[max(1, entry.spent.trials, *best)] = min(entry.record.ratio, *best.values())
+        name = entry.name if names[entry.name] == 1 else f"{entry.name} ({entry.kernel[:8]})"
+        if entry.rule_seconds:
+            curves[name] = [[number, rounded(ratio * entry.rule_seconds)] for number, ratio in best.items()]
+    return curves

@@ -1,0 +1,164 @@
+"""What the comparisons accept and refuse, and the samples on which they run."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from pydantic import ValidationError
+
+from modelbuild.api import ActionError
+from modelbuild_rules.shared.checks.attributes import Check
+from modelbuild_rules.shared.checks.divergence import first_divergence
+from modelbuild_rules.shared.checks.judge import Comparison, assess
+from modelbuild_rules.shared.checks.reference import Reference
+from modelbuild_rules.shared.checks.samples import Samples, dataset_samples, seeded_samples
+from modelbuild_rules.shared.checks.signature import InputSpec, Signature, signature_of
+from modelbuild_rules.shared.checks.tolerance import FP16, FP32, TO_INT8
+from modelbuild_rules.shared.graphs.files import Model
+from rules.support import Net, normal, residual_net
+
+VALUES = normal(100, 10)
+
+
+def verdict(expected, actual, tolerance=FP32, labels=None, score=None, **limits):
+    samples = Samples([{"x": VALUES}], [100], [100], labels)
+    return assess(
+        Comparison(("a", "b"), samples, [{"y": expected}], [{"y": actual}], tolerance), limits, score
+    )
+
+
+@pytest.mark.parametrize("size", [1e-21, 1, 1e12])
+@pytest.mark.parametrize(
+    ("tolerance", "honest", "faulty"), [(FP32, 1e-5, 1e-2), (FP16, 2e-3, 0.1), (TO_INT8, 0.1, 0.5)]
+)
+def test_default_tolerances_do_not_depend_on_the_size_of_the_outputs(size, tolerance, honest, faulty):
+    expected, noise = VALUES * size, normal(100, 10, seed=1) * size
+    assert not verdict(expected, expected + honest * noise, tolerance).problems
+    for wrong in (expected + faulty * noise, expected * 0, expected * 2, expected[::-1]):
+        assert verdict(expected, wrong, tolerance).problems
+
+
+@pytest.mark.parametrize(
+    ("actual", "phrase"),
+    [
+        (np.where(VALUES > 3, np.nan, VALUES), "are NaN"),
+        (np.where(VALUES > 3, np.inf, VALUES), "are infinite"),
+        (VALUES[:, :1], "is float32[100, 1]"),
+        (VALUES.astype(np.float16), "is float16"),
+    ],
+)
+def test_no_tolerance_excuses_a_nan_a_shape_or_a_type(actual, phrase):
+    assert phrase in verdict(VALUES, actual, atol=1e9).problems[0]
+
+
+def test_a_mask_fill_does_not_widen_the_tolerance():
+    expected = np.where(VALUES > 1, np.float32(-3e38), VALUES)
+    assert not verdict(expected, expected).problems
+    assert verdict(expected, expected + np.float32(0.01)).problems
+
+
+def test_an_accuracy_drop_of_exactly_the_limit_holds():
+    labels, actual = VALUES.argmax(1), VALUES.copy()
+    actual[:3] *= -1
+    assert not verdict(VALUES, actual, TO_INT8, labels, max_accuracy_drop=0.03).problems
+    assert (
+        "fell from 1.0000 to 0.9700"
+        in verdict(VALUES, actual, TO_INT8, labels, max_accuracy_drop=0.029).problems[0]
+    )
+
+
+def test_accuracy_on_labels_that_do_not_fit_excuses_nothing():
+    found = verdict(VALUES, -VALUES, TO_INT8, (VALUES.argmax(1) + 1) % 10, max_accuracy_drop=0.01)
+    assert "relative error" in found.problems[0]
+    assert "Do the labels number the classes" in found.warnings[0]
+
+
+def test_accuracy_vouches_only_for_the_output_that_it_scores():
+    samples = Samples([{"x": VALUES}], [100], [100], VALUES.argmax(1))
+    expected, actual = {"classes": VALUES, "boxes": VALUES}, {"classes": VALUES * 2, "boxes": VALUES * 2}
+    comparison = Comparison(("a", "b"), samples, [expected], [actual], TO_INT8)
+    (problem,) = assess(comparison, {"max_accuracy_drop": 0.01}, None).problems
+    assert problem.startswith("'boxes'")
+
+
+def test_accuracy_skips_ignored_labels():
+    labels = np.where(np.arange(100) < 60, -100, VALUES.argmax(1))
+    assert verdict(VALUES, VALUES, labels=labels).metrics["accuracy"] == 1
+
+
+def test_a_metric_that_measures_an_error_excuses_nothing():
+    def error(outputs, reference):
+        return np.abs(outputs["y"] - reference["y"]).mean()
+
+    found = verdict(VALUES, -VALUES, TO_INT8, score=error, metric="m.py:error")
+    assert "relative error" in found.problems[0]
+    assert "return its negative" in found.warnings[0]
+
+
+def test_an_argmax_may_flip_only_among_very_many():
+    classes = np.arange(100_000).reshape(100, -1) % 21
+    flipped = classes.copy()
+    flipped[0, 0] += 1
+    assert not verdict(classes, flipped).problems
+    assert verdict(classes[:, :10], flipped[:, :10]).problems
+
+
+def test_outputs_that_ignore_the_inputs_are_pointed_out():
+    assert "proves little" in verdict(VALUES * 0, VALUES * 0).warnings[0]
+
+
+def test_an_offset_does_not_hide_that_the_signal_is_lost():
+    assert "no longer tell inputs apart" in verdict(VALUES + 100, VALUES * 0 + 100, TO_INT8).warnings[0]
+    assert not verdict(VALUES + 100, VALUES + 100.1, TO_INT8).warnings
+
+
+@pytest.mark.parametrize(("text", "count"), [("70 KB", 70000), ("1.5kib", 1536), (12, 12), ("2 MiB", 2**21)])
+def test_sizes(text, count):
+    assert Check(max_bytes=text).max_bytes == count
+
+
+@pytest.mark.parametrize("text", ["70 K B", "-1", True, "0"])
+def test_what_is_not_a_size(text):
+    with pytest.raises(ValidationError, match="expected a size"):
+        Check(max_bytes=text)
+
+
+def test_seeded_ids_span_their_table_and_dynamic_dimensions_vary():
+    net = Net(ids=["batch", "tokens"])
+    proto = net.model(net.node("Gather", "y", net.weight("table", 7, 2), net.node("Identity", "same", "ids")))
+    feeds = [feed["ids"] for feed in seeded_samples(signature_of(proto)).feeds]
+    assert set(np.concatenate(feeds, axis=None)) == set(range(7))
+    assert all(len({ids.shape[axis] for ids in feeds}) > 1 for axis in (0, 1))
+
+
+@pytest.mark.parametrize("shape", [("batch", 10), (1, 10), (8, 10), (10,)])
+def test_every_sample_is_fed_exactly_once(shape):
+    signature = Signature((InputSpec("x", np.dtype("float32"), shape),), {})
+    samples = dataset_samples({"x": VALUES.astype(np.float64)}, signature, "data")
+    np.testing.assert_equal(np.concatenate(samples.unpadded(samples.feeds, "x")), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "phrase"),
+    [
+        ({"images": VALUES}, "Did you mean 'images'?"),
+        ({"image": VALUES[:, :3]}, "with shape"),
+        ({"image": np.full((2, 10), 255, np.uint8)}, "after any scaling"),
+    ],
+)
+def test_a_dataset_that_does_not_fit_is_named(arrays, phrase):
+    with pytest.raises(ActionError, match=phrase):
+        dataset_samples(arrays, Signature((InputSpec("image", np.dtype("float32"), (1, 10)),), {}), "data")
+
+
+@pytest.mark.parametrize("only_when_fused", [False, True])
+def test_the_first_node_at_which_another_runtime_goes_wrong_is_named(only_when_fused):
+    def faulty(proto: onnx.ModelProto, feed):
+        if not only_when_fused or "block.1" not in [output.name for output in proto.graph.output]:
+            for node in proto.graph.node:
+                node.op_type = "Abs" if node.name == "inner/Relu" else node.op_type
+        return list(Reference(Model(proto, Path()))(feed).values())
+
+    model = Model(residual_net().model("logits"), Path())
+    assert "'inner/Relu'" in first_divergence(model, {"x": normal(2, 3, 8, 8)}, faulty, FP32)
