@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: demo test lint tools
+.PHONY: demo test test-quick lint format tools
 
 demo: .venv/installed
 	$(BIN)/modelbuild build //deploy:arm
@@ -14,6 +14,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
 
 # An S3 server and a workflow linter, for the tests that use them.
 tools: .venv/tools/bin/minio

@@ -7,13 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from modelbuild.attributes import Env, Needs, PythonName, PythonRef, SourceList, SourcePath
     from modelbuild.cache.records import Records
-    from modelbuild.context import Context
-    from modelbuild.errors import ActionError, BadAttribute, MachineError, UsageError, suggest
-    from modelbuild.rule import Attributes, Planning, PythonRule, Rule, Section
-    from modelbuild.session import Session
-    from modelbuild.steps import (
+    from modelbuild.cli.session import Session
+    from modelbuild.core.attributes import Env, Needs, PythonName, PythonRef, SourceList, SourcePath
+    from modelbuild.core.errors import ActionError, BadAttribute, MachineError, UsageError, suggest
+    from modelbuild.core.rule import Attributes, Planning, PythonRule, Rule, Section
+    from modelbuild.core.steps import (
         Dep,
         Finding,
         Inherited,
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
         Step,
         UserCode,
     )
+    from modelbuild.execution.workers.context import Context
 
 __all__ = [
     "ActionError",
@@ -60,8 +60,12 @@ __all__ = [
     "suggest",
 ]
 
-_HOMES = {"Records": ["cache.records"], "Session": ["session"]}
-_LIGHTEST_FIRST = ["errors", "context", "steps", "attributes", "rule"]
+_HOMES = {
+    "Context": ["execution.workers.context"],
+    "Records": ["cache.records"],
+    "Session": ["cli.session"],
+}
+_LIGHTEST_FIRST = ["core.errors", "core.steps", "core.attributes", "core.rule"]
 
 
 def __getattr__(name: str) -> Any:

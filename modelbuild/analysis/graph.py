@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelbuild.analysis.packages import Packages
-from modelbuild.analysis.planner import Planner
+from modelbuild.analysis.planner import TargetPlanner
 from modelbuild.analysis.registry import Registry
-from modelbuild.errors import UsageError
+from modelbuild.core.errors import UsageError
+from modelbuild.core.labels import pattern_package
+from modelbuild.core.plans import Graph, TargetPlan
 from modelbuild.inputs.observer import Observer
-from modelbuild.labels import pattern_package
-from modelbuild.plans import Graph, TargetPlan
-from modelbuild.tomlfile import Keys, TomlFile
-from modelbuild.workspace import BUILD_FILE, Workspace
+from modelbuild.inputs.tomlfile import Keys, TomlFile
+from modelbuild.inputs.workspace import BUILD_FILE, Workspace
 
 
 class Analysis:
@@ -33,7 +33,7 @@ class Analysis:
 
     def graph(self, request: Sequence[str]) -> Graph:
         """`request` holds canonical labels and patterns."""
-        planner = Planner(self._workspace.root, self.registry, self.packages, self._observe)
+        planner = TargetPlanner(self._workspace.root, self.registry, self.packages, self._observe)
         plans: dict[str, TargetPlan] = {}
         edges: dict[str, dict[str, Keys]] = {}
         requested = list(dict.fromkeys(label for text in request for label in self._expand(text)))
@@ -46,7 +46,7 @@ class Analysis:
 
     def _load_rules(self, paths: Sequence[str]) -> None:
         """What the workspace's own rules import and read as they load shapes the graph too."""
-        from modelbuild.workers.discovery import Discovery
+        from modelbuild.inputs.discovery import Discovery
 
         root = self._workspace.root
         for index, path in enumerate(paths):

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from modelbuild import atomic, digests
 from modelbuild.cache.entries import seal, unseal
+from modelbuild.core import digests
+from modelbuild.core.plans import Graph
 from modelbuild.inputs.observer import Observer
-from modelbuild.plans import Graph
-from modelbuild.workspace import Workspace
+from modelbuild.inputs.workspace import Workspace
+from modelbuild.system import atomic
 
 _KEPT = 16
 

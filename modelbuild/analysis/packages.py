@@ -9,12 +9,12 @@ from typing import Any
 
 from modelbuild.analysis.registry import Registry
 from modelbuild.analysis.validation import validated
-from modelbuild.attributes import Place
-from modelbuild.errors import UsageError, suggest
-from modelbuild.labels import Label, check_name, output_folder
-from modelbuild.rule import Rule, Section
-from modelbuild.tomlfile import Keys, TomlFile
-from modelbuild.workspace import BUILD_FILE
+from modelbuild.core.attributes import Place
+from modelbuild.core.errors import UsageError, suggest
+from modelbuild.core.labels import Label, check_name, output_folder
+from modelbuild.core.rule import Rule, Section
+from modelbuild.inputs.tomlfile import Keys, TomlFile
+from modelbuild.inputs.workspace import BUILD_FILE
 
 MAX_TARGETS = 100_000
 

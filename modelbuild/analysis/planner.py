@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from modelbuild import digests
 from modelbuild.analysis.packages import Declaration, Packages
 from modelbuild.analysis.registry import Registry, users_failure
 from modelbuild.analysis.validation import dotted
-from modelbuild.attributes import PythonRef
-from modelbuild.errors import BadAttribute, Error, suggest
-from modelbuild.labels import Label
-from modelbuild.plans import TargetPlan
-from modelbuild.rule import Planning, references
-from modelbuild.steps import Dep, Output, Provenance, Source, Sources, Step, UserCode
-from modelbuild.tomlfile import Keys
+from modelbuild.core import digests
+from modelbuild.core.attributes import PythonRef
+from modelbuild.core.errors import BadAttribute, Error, suggest
+from modelbuild.core.labels import Label
+from modelbuild.core.plans import TargetPlan
+from modelbuild.core.rule import Planning, references
+from modelbuild.core.steps import Dep, Output, Provenance, Source, Sources, Step, UserCode
+from modelbuild.inputs.tomlfile import Keys
 
 
-class Planner:
+class TargetPlanner:
     def __init__(
         self, root: str, registry: Registry, packages: Packages, observe: Callable[[str], Any]
     ) -> None:

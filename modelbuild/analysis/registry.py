@@ -7,9 +7,9 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any
 
-from modelbuild.errors import MachineError, UsageError
-from modelbuild.rule import Rule, Section
-from modelbuild.workers.usercode import load_module
+from modelbuild.core.errors import MachineError, UsageError
+from modelbuild.core.rule import Rule, Section
+from modelbuild.inputs.usercode import load_module
 
 ENTRY_POINTS = "modelbuild.rules"
 

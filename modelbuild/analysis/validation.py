@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from modelbuild.attributes import Place
-from modelbuild.errors import suggest
-from modelbuild.tomlfile import Keys, TomlFile
+from modelbuild.core.attributes import Place
+from modelbuild.core.errors import suggest
+from modelbuild.inputs.tomlfile import Keys, TomlFile
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 

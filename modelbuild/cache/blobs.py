@@ -9,8 +9,10 @@ import os
 import stat
 from collections.abc import Iterator
 
-from modelbuild import atomic, digests
-from modelbuild.plans import Digest
+from modelbuild.cache import hashing
+from modelbuild.core import digests
+from modelbuild.core.plans import Digest
+from modelbuild.system import atomic
 
 
 class Blobs:
@@ -27,7 +29,7 @@ class Blobs:
     def intact(self, digest: Digest) -> bool:
         """Reads the blob, and removes it if it is damaged."""
         try:
-            if digests.content(digests.of_file(self.path(digest))) == digests.content(digest):
+            if digests.content(hashing.of_file(self.path(digest))) == digests.content(digest):
                 return True
         except FileNotFoundError:
             return False
@@ -42,7 +44,7 @@ class Blobs:
 
     def copy_out(self, digest: Digest, destination: str) -> bool:
         """False if the blob is missing or damaged."""
-        if digests.copy_checked(self.path(digest), destination, digest):
+        if hashing.copy_checked(self.path(digest), destination, digest):
             return True
         atomic.discard(self.path(digest))
         return False
@@ -51,9 +53,9 @@ class Blobs:
         """Moves a file in. One that other names lead to is copied instead, by way of `spare`."""
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode) or status.st_nlink > 1:
-            digest, path = digests.of_file(path, spare), spare
+            digest, path = hashing.of_file(path, spare), spare
         else:
-            digest = digests.of_file(path)
+            digest = hashing.of_file(path)
         os.chmod(path, 0o444)
         destination = self.path(digest)
         try:

@@ -5,8 +5,8 @@ from typing import Any, NotRequired, TypedDict
 
 from blake3 import blake3
 
-from modelbuild import digests
-from modelbuild.plans import Result
+from modelbuild.core import digests
+from modelbuild.core.plans import Result
 
 FORMAT = 1
 #: Results kept per key. They differ in what the user's Python was seen to read.
@@ -28,7 +28,7 @@ _FIELDS = {
 }
 
 
-class Entry(TypedDict):
+class CacheEntry(TypedDict):
     format: int
     #: Newest first.
     results: list[Result]
@@ -53,7 +53,7 @@ def unseal(key: str, data: bytes) -> Any:
         return None
 
 
-def with_result(entry: Entry | None, result: Result) -> Entry:
+def with_result(entry: CacheEntry | None, result: Result) -> CacheEntry:
     others = [
         r for r in (entry["results"] if entry else []) if r.get("discovered") != result.get("discovered")
     ]

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from modelbuild import atomic, digests
-from modelbuild.cache.entries import Entry
+from modelbuild.cache.entries import CacheEntry
 from modelbuild.cache.layout import part
 from modelbuild.cache.local import Cache
-from modelbuild.cache.records import read_record, record_names
-from modelbuild.plans import Digest
-from modelbuild.sizes import show_size
+from modelbuild.cache.record_files import read_record, record_names
+from modelbuild.core import digests
+from modelbuild.core.plans import Digest
+from modelbuild.core.sizes import show_size
+from modelbuild.system import atomic
 
 _GROWTH = "growth"
 #: File times lag the clock, by whole seconds on some file systems.
@@ -116,16 +117,16 @@ def enforce_limit(
         note(f"evicted {evicted} old results ({show_size(freed)}) to keep the cache under {show_size(limit)}")
 
 
-def _entries(cache: Cache) -> Iterator[tuple[str, Entry | None]]:
+def _entries(cache: Cache) -> Iterator[tuple[str, CacheEntry | None]]:
     return ((key, cache.entry(key)) for key in cache.index.all_keys() if key != _GROWTH)
 
 
-def _blobs_of(entry: Entry | None) -> set[Digest]:
+def _blobs_of(entry: CacheEntry | None) -> set[Digest]:
     results = entry["results"] if entry else []
     return {Digest(digests.content(digest)) for result in results for digest in result["files"].values()}
 
 
-def _last_uses(cache: Cache, entries: dict[str, Entry | None]) -> dict[str, float]:
+def _last_uses(cache: Cache, entries: dict[str, CacheEntry | None]) -> dict[str, float]:
     used = {key: entry.get("stored", 0.0) if entry else 0.0 for key, entry in entries.items()}
     for path, status in _listing(cache, "uses"):
         with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import diskcache
 
-from modelbuild import atomic
 from modelbuild.cache.entries import seal, unseal
-from modelbuild.errors import MachineError
-from modelbuild.locks import Locks
+from modelbuild.core.errors import MachineError
+from modelbuild.system import atomic
+from modelbuild.system.locks import Locks
 
 T = TypeVar("T")
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from modelbuild import atomic, digests
 from modelbuild.cache.blobs import Blobs
-from modelbuild.cache.entries import FORMAT, Entry
+from modelbuild.cache.entries import FORMAT, CacheEntry
 from modelbuild.cache.layout import part
-from modelbuild.cache.snapshot import Snapshot
-from modelbuild.locks import Locks
+from modelbuild.cache.snapshot import IndexSnapshot
+from modelbuild.core import digests
+from modelbuild.system import atomic
+from modelbuild.system.locks import Locks
 
 if TYPE_CHECKING:
     from modelbuild.cache.index import Index
@@ -32,10 +33,10 @@ class Cache:
 
         return Index(part(self.folder, "index"), self.locks, self._warn)
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(part(self.folder, "index"))
+    def snapshot(self) -> IndexSnapshot:
+        return IndexSnapshot(part(self.folder, "index"))
 
-    def entry(self, key: str, snapshot: Snapshot | None = None) -> Entry | None:
+    def entry(self, key: str, snapshot: IndexSnapshot | None = None) -> CacheEntry | None:
         entry = (snapshot or self.index).get(key)
         return entry if isinstance(entry, dict) and entry.get("format") == FORMAT else None  # type: ignore[return-value]
 

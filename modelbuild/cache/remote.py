@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from modelbuild import atomic, digests
-from modelbuild.cache import entries, records
+from modelbuild.cache import entries, hashing, record_files
 from modelbuild.cache.blobs import Blobs
-from modelbuild.cache.entries import Entry
+from modelbuild.cache.entries import CacheEntry
 from modelbuild.cache.layout import part
-from modelbuild.plans import Digest, RemoteConfig, Result
+from modelbuild.core import digests
+from modelbuild.core.plans import Digest, RemoteConfig, Result
+from modelbuild.system import atomic
 
 T = TypeVar("T")
 
@@ -59,8 +60,8 @@ class Remote:
         """How a worker reaches this cache, unless it has failed."""
         return {**self._config, "writable": self.writable} if self.readable else None
 
-    def entry(self, key: str, acceptable: Callable[[Result], bool]) -> Entry | None:
-        def download() -> Entry | None:
+    def entry(self, key: str, acceptable: Callable[[Result], bool]) -> CacheEntry | None:
+        def download() -> CacheEntry | None:
             entry = self._entry(key)
             if entry and not all(map(acceptable, entry["results"])):
                 raise _Corrupt("an entry is not one that its step could have made")
@@ -79,7 +80,7 @@ class Remote:
                         self._stream(source, destination)
                 except FileNotFoundError:
                     raise _Corrupt("a file that it lists is missing") from None
-                if digests.of_file(temporary) != digests.content(digest):
+                if hashing.of_file(temporary) != digests.content(digest):
                     raise _Corrupt("a file does not match its digest")
                 os.chmod(temporary, 0o444)
             return True
@@ -110,7 +111,7 @@ class Remote:
     def get_record(self, name: str) -> bytes | None:
         def download() -> bytes | None:
             data = self._get_bytes(f"records/{name}")
-            if data is not None and not records.is_record(name, data):
+            if data is not None and not record_files.is_record(name, data):
                 raise _Corrupt("a record does not match its digest")
             return data
 
@@ -121,13 +122,13 @@ class Remote:
 
     def put_records(self, cache: str) -> None:
         """Uploads the local records that it lacks."""
-        local = set(records.record_names(cache))
+        local = set(record_files.record_names(cache))
         there: Iterable[str] = local and (self._write(lambda: self._record_names("")) or [])
         for name in sorted(local.difference(there)):
-            if data := records.read_record(cache, name):
+            if data := record_files.read_record(cache, name):
                 self.put_record(name, data)
 
-    def _entry(self, key: str) -> Entry | None:
+    def _entry(self, key: str) -> CacheEntry | None:
         data = self._get_bytes(_entry_name(key))
         entry = data and entries.unseal(key, data)
         if data is not None and not entries.is_sound(entry):
@@ -155,7 +156,7 @@ class Remote:
         # Once the store has served damage, what it holds is overwritten rather than trusted.
         if self.readable and store.exists(there):
             return True
-        if not os.path.isfile(path) or digests.content(digests.of_file(path)) != digests.content(digest):
+        if not os.path.isfile(path) or digests.content(hashing.of_file(path)) != digests.content(digest):
             return False
         with open(path, "rb") as source:
             self._upload(_blob_name(digest), lambda destination: self._stream(source, destination))

@@ -20,7 +20,7 @@ _READ_AHEAD = 32
 _DAMAGE = (sqlite3.Error, ValueError, MemoryError)
 
 
-class Snapshot:
+class IndexSnapshot:
     """For one thread."""
 
     def __init__(self, folder: str) -> None:

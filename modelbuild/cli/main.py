@@ -8,10 +8,10 @@ import os
 import signal
 import sys
 
-from modelbuild.cli import commands
+from modelbuild.cli import parsers
 from modelbuild.cli.progress import progress_for
-from modelbuild.errors import Error, machine_error
-from modelbuild.session import Session, Settings
+from modelbuild.cli.session import Session, Settings
+from modelbuild.core.errors import Error, machine_error
 
 
 def main() -> int:
@@ -47,8 +47,8 @@ def _dispatch(arguments: list[str]) -> int:
 
         print(f"modelbuild {metadata.version('modelbuild')}")
         return 0
-    command, parser = commands.parser_for(name)
-    args = parser.parse_args(rest) if commands.verbs_of(parser) else parser.parse_intermixed_args(rest)
+    command, parser = parsers.parser_for(name)
+    args = parser.parse_args(rest) if parsers.verbs_of(parser) else parser.parse_intermixed_args(rest)
     settings = Settings(*(getattr(args, field, None) for field in Settings._fields))
     return int(command.run(args, Session(settings, progress_for(sys.stderr))))
 
@@ -60,7 +60,7 @@ def _overview() -> str:
         "Builds ML models, rebuilding only what is stale.",
         "",
     ]
-    for name, module in commands.modules().items():
+    for name, module in parsers.modules().items():
         lines.append(f"  {name:<12}{(importlib.import_module(module).__doc__ or ' ').splitlines()[0]}")
     return "\n".join(lines)
 

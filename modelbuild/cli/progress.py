@@ -5,7 +5,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, TextIO
 
-from modelbuild.engine.actions import Action, Failure
+from modelbuild.engine.actions import Action, ActionFailure
 from modelbuild.engine.listener import Listener
 from modelbuild.engine.targets import Target
 
@@ -21,7 +21,7 @@ def progress_for(stream: TextIO) -> "Lines":
     return Terminal(stream) if interactive else Lines(stream)
 
 
-def failure_text(failure: Failure) -> str:
+def failure_text(failure: ActionFailure) -> str:
     """The message and the end of the log."""
     if failure.log is None or not os.path.isfile(failure.log):
         return failure.message

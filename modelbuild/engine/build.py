@@ -6,31 +6,33 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from modelbuild import digests
-from modelbuild.engine.actions import Failure
-from modelbuild.engine.evaluation import Evaluation
+from modelbuild.cache import hashing
+from modelbuild.cache.tiered import TieredCache
+from modelbuild.core.errors import Error, machine_error
+from modelbuild.core.labels import output_folder
+from modelbuild.core.plans import Digest, Graph
+from modelbuild.core.retry import Changed, Lost, Retry
+from modelbuild.engine.actions import ActionFailure
+from modelbuild.engine.evaluation import Describe, Evaluation
 from modelbuild.engine.history import History
 from modelbuild.engine.listener import Listener
 from modelbuild.engine.outputs import Outputs
 from modelbuild.engine.rebuilder import Rebuilder
-from modelbuild.engine.retry import Changed, Lost, Retry
 from modelbuild.engine.scheduler import Scheduler, Task
 from modelbuild.engine.sources import SourceFiles
-from modelbuild.engine.store import Store
 from modelbuild.engine.targets import Target
-from modelbuild.errors import Error, machine_error
 from modelbuild.inputs.observer import Observer
-from modelbuild.labels import output_folder
-from modelbuild.plans import Digest, Graph
 
 if TYPE_CHECKING:
-    from modelbuild.executors.local import Executor
+    from modelbuild.execution.protocol import Executor
 
 _MAX_PASSES = 5
 
 
 class Options(NamedTuple):
     jobs: int
+    #: Writes the document behind a `Provenance` input.
+    provenance: Describe
     keep_going: bool = False
     dry_run: bool = False
     #: The address of a Dask scheduler.
@@ -48,15 +50,16 @@ class Build:
     def __init__(
         self,
         root: str,
-        store: Store,
+        store: TieredCache,
         observer: Observer,
         options: Options,
         listener: Listener,
         outputs: Outputs | None = None,
         history: History | None = None,
     ) -> None:
-        self._store = store
-        self._observer = observer
+        self.root = root
+        self.store = store
+        self.observer = observer
         self._options = options
         self._listener = listener
         self._outputs = outputs
@@ -80,7 +83,7 @@ class Build:
         with self._resources:
             self._resources.callback(self._listener.end)
             for remaining in reversed(range(_MAX_PASSES)):
-                with self._store.reading():
+                with self.store.reading():
                     self._pass(graph, last=not remaining)
                 if not self.rebuilder.retry or not remaining:
                     break
@@ -94,14 +97,21 @@ class Build:
     def _pass(self, graph: Graph, last: bool) -> None:
         self.targets = targets = {label: Target(label, plan) for label, plan in graph["targets"].items()}
         self._ok.clear()
-        blobs, pins = self._store.cache.blobs, self._options.pins
+        blobs, pins = self.store.cache.blobs, self._options.pins
         evaluation = Evaluation(
-            targets, self.rebuilder, self.sources, self._observer, blobs, pins, self._options.expand
+            targets,
+            self.rebuilder,
+            self.sources,
+            self.observer,
+            blobs,
+            pins,
+            self._options.expand,
+            self._options.provenance,
         )
         requested = set(graph["requested"])
         self._listener.begin(len(targets))
         # Threads also wait for other builds, the network and a cluster, none of which takes a core.
-        threads = self._options.jobs + (64 if self._options.cluster else 6 if self._store.remote else 1)
+        threads = self._options.jobs + (64 if self._options.cluster else 6 if self.store.remote else 1)
         Scheduler(threads).run(
             (label, target.plan["deps"], self._task(target, evaluation, label in requested, last))
             for label, target in targets.items()
@@ -120,9 +130,9 @@ class Build:
             target.status, self.rebuilder.retry = "skipped", retry
         except (Error, OSError) as problem:
             error = machine_error(problem)
-            target.failure = Failure(str(error), error.exit_code)
+            target.failure = ActionFailure(str(error), error.exit_code)
         if last and self.rebuilder.retry and target.actions and not target.ok and not target.failure:
-            target.failure = Failure(f"{_describe(self.rebuilder.retry)}, {_MAX_PASSES} times in a row")
+            target.failure = ActionFailure(f"{_describe(self.rebuilder.retry)}, {_MAX_PASSES} times in a row")
         if target.failure:
             target.status = "failed"
             self.rebuilder.halt()
@@ -134,20 +144,20 @@ class Build:
 
     def _copy(self, digest: Digest, destination: str) -> None:
         if source := self.sources.absolute(digest):
-            if not digests.copy_checked(source, destination, digest):
+            if not hashing.copy_checked(source, destination, digest):
                 raise Changed(self.sources.paths[digest])
             return
-        self._store.fetch([digest])
-        if not self._store.cache.blobs.copy_out(digest, destination):
+        self.store.fetch([digest])
+        if not self.store.cache.blobs.copy_out(digest, destination):
             raise Lost(digest)
 
     def _prepare_retry(self, retry: Retry) -> None:
         self._listener.note(f"{_describe(retry)}; building what that affects")
-        self._store.careful |= isinstance(retry, Lost)
+        self.store.careful |= isinstance(retry, Lost)
         # A write through a memory map can leave the timestamps alone, so they prove nothing now.
         if isinstance(retry, Changed):
-            self._observer.files.forget(str(retry))
-        self._observer.refresh()
+            self.observer.files.forget(str(retry))
+        self.observer.refresh()
         self.sources.paths.clear()
         self.rebuilder.retry = None
 
@@ -157,18 +167,26 @@ class Build:
             if self._unavailable:
                 raise self._unavailable
             if self._executor is None:
-                from modelbuild.executors.local import Local
-                from modelbuild.workers.pool import Pool
-                from modelbuild.workers.warmup import Warmup
+                from modelbuild.execution.executors.local import LocalExecutor
+                from modelbuild.execution.executors.pool import Pool
+                from modelbuild.execution.executors.warmup import Warmup
 
-                scratch = self._resources.enter_context(self._store.cache.scratch())
+                scratch = self._resources.enter_context(self.store.cache.scratch())
                 pool = self._resources.enter_context(contextlib.closing(Pool(self._options.jobs)))
-                self._executor = Local(self._store, pool, scratch, self._options.jobs, self.rebuilder.halt)
+                self._executor = LocalExecutor(
+                    self.store, pool, scratch, self._options.jobs, self.rebuilder.halt
+                )
                 if self._options.cluster:
-                    from modelbuild.executors.cluster import Cluster
+                    from modelbuild.execution.executors.cluster import ClusterExecutor
 
                     try:
-                        cluster = Cluster(self._options.cluster, self._executor, self._store, self._listener)
+                        cluster = ClusterExecutor(
+                            self._options.cluster,
+                            self._executor,
+                            self.store,
+                            self.observer,
+                            self._listener.warn,
+                        )
                     except Error as error:
                         self._unavailable = error
                         raise

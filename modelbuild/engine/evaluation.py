@@ -1,19 +1,23 @@
 """Takes one target through its steps: resolves their inputs, and hands each action to the rebuilder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from modelbuild.cache.blobs import Blobs
-from modelbuild.engine.actions import Action, Inventory, given_to
-from modelbuild.engine.expansion import admitted
+from modelbuild.core.errors import ActionError
+from modelbuild.core.expansion import admitted
+from modelbuild.core.plans import Staged, StepPlan, Tree
+from modelbuild.engine.actions import Action
+from modelbuild.engine.keys import Platforms, given_to
 from modelbuild.engine.rebuilder import Rebuilder
 from modelbuild.engine.scheduler import Task
 from modelbuild.engine.sources import SourceFiles
 from modelbuild.engine.targets import Target
-from modelbuild.errors import ActionError
 from modelbuild.inputs.observer import Observer
-from modelbuild.plans import Staged, StepPlan, Tree
+
+#: Gives a document on the target of a label, and all that it needs.
+Describe = Callable[[str, Mapping[str, Target]], bytes]
 
 
 class Evaluation:
@@ -26,14 +30,16 @@ class Evaluation:
         blobs: Blobs,
         pins: Mapping[str, str],
         expand: bool,
+        provenance: Describe,
     ) -> None:
         self._targets = targets
         self._rebuilder = rebuilder
         self._sources = sources
-        self._inventory = Inventory(observer)
+        self._platforms = Platforms(observer)
         self._blobs = blobs
         self._pins = pins
         self._expand = expand
+        self._provenance = provenance
 
     def evaluate(self, target: Target) -> Task:
         """Steps go in waves: all those whose inputs are ready, then those that read them."""
@@ -82,7 +88,7 @@ class Evaluation:
         srcs = self._sources.matching(step["user_code"]["srcs"]) if "user_code" in step else {}
         given = given_to(step, inputs, srcs, self._pins)
         return Action(
-            target.label, step, self._inventory.required_by(step), given, target.plan.get("timeout")
+            target.label, step, self._platforms.required_by(step), given, target.plan.get("timeout")
         )
 
     def _resolve(self, source: list[Any], target: Target, parent: Action | None) -> Staged | None:
@@ -100,10 +106,11 @@ class Evaluation:
                 files = _files(target.actions[step])
                 return {"files": {name: files[name] for name in only if name in files} if only else files}
             case ["provenance", label]:
-                from modelbuild.engine.provenance import provenance
-
                 name = "provenance.json"
-                return {"files": {name: self._blobs.put(provenance(label, self._targets))}, "entry": name}
+                return {
+                    "files": {name: self._blobs.put(self._provenance(label, self._targets))},
+                    "entry": name,
+                }
             case ["inherited", name] if parent:
                 return parent.inputs.get(name)
         raise ActionError(f"a step has the input {source}, which only an added step can have")

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NotRequired, TypedDict
 
-from modelbuild import digests
+from modelbuild.core import digests
+from modelbuild.core.plans import Manifest
 from modelbuild.engine.targets import Target
 from modelbuild.inputs.observer import Observer
-from modelbuild.journal import Journal
-from modelbuild.plans import Manifest
+from modelbuild.system.journal import Journal
 
 _LAST_BUILD = "last build"
 
@@ -116,7 +116,8 @@ class History:
 
     def changed_attributes(self, target: Target) -> list[str]:
         """What can be told of a target whose inputs are not known yet."""
-        from modelbuild.engine.reasons import brief, value_changes
+        from modelbuild.core.changes import value_changes
+        from modelbuild.engine.reasons import brief
 
         steps = past["steps"] if (past := self.of(target.label)) else {}
         pairs = [(steps[s["name"]]["manifest"], s) for s in target.plan["steps"] if s["name"] in steps]

@@ -8,11 +8,12 @@ import json
 import os
 from collections.abc import Callable, Iterable
 
-from modelbuild import atomic, digests
-from modelbuild.errors import ActionError
+from modelbuild.core import digests
+from modelbuild.core.errors import ActionError
+from modelbuild.core.plans import Digest, Tree
 from modelbuild.inputs.files import FileDigests
-from modelbuild.journal import Journal
-from modelbuild.plans import Digest, Tree
+from modelbuild.system import atomic
+from modelbuild.system.journal import Journal
 
 _PARTIAL = ".modelbuild-partial"
 

@@ -1,11 +1,11 @@
 """Says in the user's terms how two manifests of one step differ."""
 
-import json
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from modelbuild.plans import Manifest, StepPlan
+from modelbuild.core.changes import differing, show, value_changes
+from modelbuild.core.plans import Manifest, StepPlan
 
 _SHOWN = 8
 
@@ -15,7 +15,7 @@ def reasons(
 ) -> list[str]:
     """`discovered` is what the old run observed. A change in an earlier step's output is not listed."""
     found = list(value_changes(old["args"] or {}, new["args"] or {}))
-    for name in _differing(old["inputs"], new["inputs"]):
+    for name in differing(old["inputs"], new["inputs"]):
         found += _input_changes(name, step, old["inputs"].get(name), new["inputs"].get(name))
     found += _file_changes("", old.get("srcs", {}), new.get("srcs", {}))
     found += value_changes(old.get("tools", {}), new.get("tools", {}))
@@ -25,10 +25,10 @@ def reasons(
         ("env", "the variable {} changed"),
         ("code", "the rule's code ({}) changed"),
     ):
-        found += map(template.format, _differing(old.get(part, {}), new.get(part, {})))
+        found += map(template.format, differing(old.get(part, {}), new.get(part, {})))
     if old.get("pinned") != new.get("pinned"):
         found.append(
-            f"the lock file's {step.get('pin')} {_show(old.get('pinned'))} → {_show(new.get('pinned'))}"
+            f"the lock file's {step.get('pin')} {show(old.get('pinned'))} → {show(new.get('pinned'))}"
         )
     if old["function"] != new["function"]:
         found.append("its rule changed")
@@ -45,31 +45,6 @@ def brief(found: list[str]) -> list[str]:
     return found if len(found) <= _SHOWN else [*found[:_SHOWN], f"and {len(found) - _SHOWN} more changes"]
 
 
-def value_changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name in _differing(old, new):
-        before, after = old.get(name), new.get(name)
-        if isinstance(before, dict) and isinstance(after, dict):
-            yield from value_changes(before, after, f"{prefix}{name}.")
-        elif len(change := f"{_show(before)} → {_show(after)}") <= 160:
-            yield f"{prefix}{name} {change}"
-        else:
-            yield f"{prefix}{name} changed"
-
-
-def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [name for name in {**old, **new} if old.get(name) != new.get(name)]
-
-
-def _show(value: Any) -> str:
-    return (
-        "unset"
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
-
-
 def _verb(before: Any, after: Any) -> str:
     return "was added" if not before else "was removed" if not after else "changed"
 
@@ -77,7 +52,7 @@ def _verb(before: Any, after: Any) -> str:
 def _file_changes(folder: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [
         f"{posixpath.join(folder, name)} {_verb(old.get(name), new.get(name))}"
-        for name in _differing(old, new)
+        for name in differing(old, new)
     ]
 
 

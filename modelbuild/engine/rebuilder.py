@@ -5,16 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from modelbuild.engine.actions import Action, Failure, variables_of
+from modelbuild.cache.tiered import TieredCache
+from modelbuild.core.errors import Error, machine_error
+from modelbuild.core.retry import Changed, Lost, Retry
+from modelbuild.engine.actions import Action, ActionFailure
+from modelbuild.engine.keys import variables_of
 from modelbuild.engine.listener import Listener
-from modelbuild.engine.retry import Changed, Lost, Retry
 from modelbuild.engine.sources import SourceFiles
-from modelbuild.engine.store import Store
-from modelbuild.errors import Error, machine_error
-from modelbuild.plans import Job, Reply
+from modelbuild.execution.protocol import Job, Reply
 
 if TYPE_CHECKING:
-    from modelbuild.executors.local import Executor
+    from modelbuild.execution.protocol import Executor
 
 
 class Rebuilder:
@@ -23,7 +24,7 @@ class Rebuilder:
     def __init__(
         self,
         root: str,
-        store: Store,
+        store: TieredCache,
         sources: SourceFiles,
         executor: "Callable[[], Executor] | None",
         listener: Listener,
@@ -78,7 +79,7 @@ class Rebuilder:
             self.retry = retry
         except (Error, OSError) as problem:
             error = machine_error(problem)
-            action.result, action.failure = None, Failure(str(error), error.exit_code)
+            action.result, action.failure = None, ActionFailure(str(error), error.exit_code)
         if action.failure:
             self.halt()
 
@@ -112,7 +113,9 @@ class Rebuilder:
         if "lost" in reply:
             raise Lost(reply["lost"])
         if "error" in reply:
-            action.failure = Failure(reply["error"], reply.get("exit_code", 1), log, reply.get("result"))
+            action.failure = ActionFailure(
+                reply["error"], reply.get("exit_code", 1), log, reply.get("result")
+            )
         else:
             self._store.keep(action.key, reply["result"])
             action.result = reply["result"]

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from modelbuild.engine.retry import Changed
+from modelbuild.core.plans import Digest, Staged, Tree
+from modelbuild.core.retry import Changed
 from modelbuild.inputs.observer import Observer
-from modelbuild.plans import Digest, Staged, Tree
 
 
 class SourceFiles:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from modelbuild.engine.actions import Action, Failure
-from modelbuild.plans import Result, TargetPlan, Tree
+from modelbuild.core.plans import Result, TargetPlan, Tree
+from modelbuild.engine.actions import Action, ActionFailure
 
 
 class Target:
@@ -17,7 +17,7 @@ class Target:
         #: By step, as far as the build got.
         self.actions: dict[str, Action] = {}
         self.files: Tree = {}
-        self.failure: Failure | None = None
+        self.failure: ActionFailure | None = None
 
     @property
     def ok(self) -> bool:

@@ -1,1 +1,1 @@
-"""Reads the state of the world that keys depend on: files, installed packages and variables."""
+"""Reads the state of the world that keys depend on: the workspace, files, packages and variables."""

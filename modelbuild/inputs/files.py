@@ -5,9 +5,9 @@ import stat
 import time
 from typing import Any
 
-from modelbuild import digests
-from modelbuild.journal import Journal
-from modelbuild.plans import Digest
+from modelbuild.cache import hashing
+from modelbuild.core.plans import Digest
+from modelbuild.system.journal import Journal
 
 # Timestamps advance once per kernel tick, at most 10 ms; some file systems keep only whole or even seconds.
 _TICK_NS = 20_000_000
@@ -38,7 +38,7 @@ def settled_digest(path: str) -> tuple[Digest, str, bool]:
     remaining = status.st_ctime_ns + tick - time.time_ns()
     if 0 < remaining <= _TICK_NS:
         time.sleep(remaining / 1e9)
-    return digests.of_file(path), _signature(status), remaining <= _TICK_NS
+    return hashing.of_file(path), _signature(status), remaining <= _TICK_NS
 
 
 class FileDigests:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from modelbuild.workspace import BUILD_FILE, STATE
+from modelbuild.inputs.workspace import BUILD_FILE, STATE
 
 _NEVER_SOURCES = {STATE, ".git", "__pycache__"}
 

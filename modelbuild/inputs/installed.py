@@ -6,7 +6,7 @@ import re
 import sys
 from functools import cached_property
 
-from modelbuild import digests
+from modelbuild.core import digests
 
 
 def canonical(name: str) -> str:

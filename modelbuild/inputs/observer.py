@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from modelbuild import digests
-from modelbuild.cache import records
+from modelbuild.cache import record_files
+from modelbuild.core import digests
 from modelbuild.inputs.files import FileDigests
 from modelbuild.inputs.folders import Folders
 from modelbuild.inputs.installed import Installed
@@ -119,7 +119,7 @@ class Observer:
     def _observe_records(self, subject: str) -> bool:
         """Whether a key has no record beyond those listed."""
         folder, _, seen = subject.partition(":")
-        return records.stamps(self.folders.cache, folder).issubset(seen.split(","))
+        return record_files.stamps(self.folders.cache, folder).issubset(seen.split(","))
 
     def _observe_installed(self, _: str) -> str:
         return self.installed.fingerprint()

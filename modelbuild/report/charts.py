@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from modelbuild.plans import Graph
+from modelbuild.core.plans import Graph
 from modelbuild.report.facts import Row, Span
 
 _CHARACTER = 7.3

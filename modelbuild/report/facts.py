@@ -5,13 +5,11 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from modelbuild.core.plans import Digest, Graph
+from modelbuild.core.sizes import show_size
 from modelbuild.engine.build import Build
-from modelbuild.engine.history import Past
+from modelbuild.engine.history import History, Past
 from modelbuild.engine.targets import Target
-from modelbuild.errors import UsageError
-from modelbuild.plans import Digest, Graph
-from modelbuild.session import Session
-from modelbuild.sizes import show_size
 
 #: The metrics that have a column. A rule gets them shown by reporting these names.
 _COLUMNS = {
@@ -77,14 +75,11 @@ class Facts(NamedTuple):
         return ["target", "rule", "device", "size", *(_COLUMNS[name] for name in names)], cells
 
 
-def gather(session: Session, labels: Sequence[str]) -> Facts:
-    history = session.history()
-    began, request = history.last_build() or (0.0, [])
-    if not labels and not request:
-        raise UsageError("nothing has been built in this workspace yet. Build first, or name a label.")
-    graph, build = session.dry_run(labels or request)
+def gather(request: Sequence[str], graph: Graph, build: Build, history: History) -> Facts:
+    """`build` is a dry run of the graph."""
+    began, _ = history.last_build() or (0.0, [])
     pasts = {label: past for label in build.targets if (past := history.of(label))}
-    rows = [_row(target, pasts.get(label), began, session, build) for label, target in build.targets.items()]
+    rows = [_row(target, pasts.get(label), began, build) for label, target in build.targets.items()]
     latest = max((past["build"] for past in pasts.values() if _runs(past)), default=0.0)
     spans = [
         Span(label, step, start - latest, end - latest)
@@ -92,14 +87,14 @@ def gather(session: Session, labels: Sequence[str]) -> Facts:
         if past["build"] == latest
         for step, (start, end) in _runs(past).items()
     ]
-    return Facts(labels or request, graph, rows, _with_critical_path(spans, graph), latest)
+    return Facts(request, graph, rows, _with_critical_path(spans, graph), latest)
 
 
 def _runs(past: Past) -> dict[str, list[float]]:
     return {name: step["ran"] for name, step in past["steps"].items() if step["ran"]}
 
 
-def _row(target: Target, past: Past | None, began: float, session: Session, build: Build) -> Row:
+def _row(target: Target, past: Past | None, began: float, build: Build) -> Row:
     status, seconds, why, error, metrics = "cached" if target.ok else "stale", 0.0, [], None, target.metrics()
     if past and past["build"] == began and (past["status"] == "failed") != target.ok:
         status, why, error = past["status"], past["why"], past.get("error")
@@ -107,7 +102,7 @@ def _row(target: Target, past: Past | None, began: float, session: Session, buil
         metrics |= past.get("metrics", {})
 
     def size_of(digest: Digest) -> int:
-        return os.path.getsize(build.sources.absolute(digest) or session.cache.blobs.path(digest))
+        return os.path.getsize(build.sources.absolute(digest) or build.store.cache.blobs.path(digest))
 
     try:
         size = sum(map(size_of, target.files.values())) if target.ok else metrics.get("bytes")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from modelbuild.plans import Graph
+from modelbuild.core.plans import Graph
 from modelbuild.report.facts import Facts
 
 _MAX_ROWS = 200

@@ -3,7 +3,7 @@
 import pytest
 
 from modelbuild.api import Planning, Rule
-from modelbuild.attributes import Place
+from modelbuild.core.attributes import Place
 from modelbuild_rules import catalog
 from modelbuild_rules.bundle.rule import Bundle
 from modelbuild_rules.checkpoint.rule import Checkpoint

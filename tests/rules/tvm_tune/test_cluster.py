@@ -1,6 +1,7 @@
 """Tuning and compiling on a real Dask scheduler with two workers."""
 
 from engine.test_cluster import cluster  # noqa: F401
+
 from harness import Workspace
 from rules.tvm_tune.models import lay_out
 

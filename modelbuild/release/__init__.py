@@ -1,0 +1,1 @@
+"""What stands behind a release: the lock file, provenance, `reproduce`, and what a change affects."""

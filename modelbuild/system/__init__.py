@@ -1,0 +1,1 @@
+"""What the engine needs of the operating system: atomic writes, locks, journals and processes."""
