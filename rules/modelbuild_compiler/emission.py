@@ -13,6 +13,7 @@ from tvm.relax.backend.cpu_generic import pipeline as relax_passes
 from tvm.s_tir.pipeline import default_s_tir_pipeline
 from tvm.target import Target
 
+from modelbuild_compiler.graph.identity import kernel_id, kind_of
 from modelbuild_compiler.graph.kernel import Kernel, StockKernel
 from modelbuild_compiler.graph.program import Program
 from modelbuild_compiler.graph.view import Buffer, View
@@ -111,7 +112,9 @@ class Emitter:
         kernel = kernel.anonymous()
         if kernel not in self._functions:
             function = write_function(kernel, self._processor).with_attr("modelbuild.scheduled", True)
-            self._functions[kernel] = self._builder.add_func(function, f"{kernel.kind}_{kernel.digest()[:8]}")
+            self._functions[kernel] = self._builder.add_func(
+                function, f"{kind_of(kernel)}_{kernel_id(kernel)[:8]}"
+            )
         return self._functions[kernel]
 
 

@@ -1,6 +1,5 @@
 """Kernels one at a time, for tuning: their decisions, their code, and libraries that run nothing else."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +10,12 @@ import onnx
 from tvm import relax
 
 from modelbuild_compiler.emission import Emitter
-from modelbuild_compiler.graph.kernel import Kernel, from_json, to_json
+from modelbuild_compiler.graph.identity import from_json, kernel_id, kind_of, to_json
+from modelbuild_compiler.graph.kernel import Kernel
 from modelbuild_compiler.graph.program import Program
 from modelbuild_compiler.graph.view import Buffer, View
 from modelbuild_compiler.importing import import_model
+from modelbuild_compiler.kernels.digest import code_digest
 from modelbuild_compiler.kernels.planning import Chooser, by_rule, work
 from modelbuild_compiler.kernels.rules import append_scheduled, write_function
 from modelbuild_compiler.lowering.module import lower
@@ -36,8 +37,7 @@ class TunableKernel:
 
     @property
     def id(self) -> str:
-        """Depends on structure alone: shapes, layouts and arithmetic, and neither names nor weights."""
-        return self.kernel.digest()
+        return kernel_id(self.kernel)
 
     @property
     def description(self) -> str:
@@ -45,7 +45,7 @@ class TunableKernel:
         shapes = ["x".join(map(str, view.shape)) or "1" for view in (*kernel.inputs[:2], kernel.out)]
         dtype = (kernel.inputs or [kernel.out])[0].dtype
         return " ".join(
-            [kernel.kind, dtype, *([", ".join(shapes[:-1]), "->"] if kernel.inputs else []), shapes[-1]]
+            [kind_of(kernel), dtype, *([", ".join(shapes[:-1]), "->"] if kernel.inputs else []), shapes[-1]]
         )
 
     @property
@@ -79,7 +79,7 @@ class TunableKernel:
         functions = [
             write_function(k.anonymous(), self._processor) for k in kernels if not k.out.buffer.static
         ]
-        return hashlib.sha256("".join(function.script() for function in functions).encode()).hexdigest()
+        return code_digest(functions)
 
     def rule_code(self) -> str:
         return self.code(self.decide(by_rule))

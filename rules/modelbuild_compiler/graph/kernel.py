@@ -1,13 +1,11 @@
 """What a kernel computes, apart from how. Kernels are plain data: they hash, compare and travel as JSON."""
 
-import hashlib
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from modelbuild_compiler.graph.formula import Formula, Term, views_of, with_views
+from modelbuild_compiler.graph.formula import Formula, views_of, with_views
 from modelbuild_compiler.graph.view import Buffer, Shape, View
 
 
@@ -198,10 +196,6 @@ class Kernel:
         return [self.out.buffer]
 
     @property
-    def kind(self) -> str:
-        return type(self.core).__name__.lower()
-
-    @property
     def steps(self) -> int:
         """How many elements the core combines into each result."""
         match self.core:
@@ -233,9 +227,6 @@ class Kernel:
         numbers = {buffer: number for number, buffer in enumerate(self.reads + self.writes)}
         return self.with_buffers(lambda buffer: replace(buffer, number=numbers[buffer]))
 
-    def digest(self) -> str:
-        return hashlib.sha256(json.dumps(to_json(self.anonymous())).encode()).hexdigest()
-
 
 @dataclass(frozen=True, eq=False)
 class StockKernel:
@@ -253,21 +244,3 @@ class StockKernel:
     @property
     def writes(self) -> list[Buffer]:
         return [view.buffer for view in self.outputs]
-
-
-_TYPES = {kind.__name__: kind for kind in (Buffer, View, Term, Window, Stage, Kernel, *Core.__args__)}
-
-
-def to_json(value: Any) -> Any:
-    if is_dataclass(value):
-        return {type(value).__name__: [to_json(getattr(value, field.name)) for field in fields(value)]}
-    if isinstance(value, float):
-        return {"float": value.hex()}
-    return [to_json(item) for item in value] if isinstance(value, tuple) else value
-
-
-def from_json(document: Any) -> Any:
-    if isinstance(document, dict):
-        ((name, content),) = document.items()
-        return float.fromhex(content) if name == "float" else _TYPES[name](*map(from_json, content))
-    return tuple(map(from_json, document)) if isinstance(document, list) else document
