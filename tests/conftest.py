@@ -7,7 +7,7 @@ from harness import Workspace
 
 def pytest_collection_modifyitems(items):
     """A file runs in one process. The compiler's are short, so with them last no process ends long alone."""
-    items.sort(key=lambda item: item.path.parent.name == "compiler")
+    items.sort(key=lambda item: item.path.parent.parent.name == "compiler")
 
 
 @pytest.fixture

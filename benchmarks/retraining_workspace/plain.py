@@ -10,7 +10,7 @@ import torch
 from resnet import resnet18
 
 from modelbuild.runtime import load
-from modelbuild_compiler.parameters import split_model
+from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.tvm_library.compiling import Recipe, resolve_device
 

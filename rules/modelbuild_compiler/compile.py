@@ -11,17 +11,18 @@ import tvm
 from tvm import IRModule, relax
 from tvm.target import Target
 
-from modelbuild_compiler.emission import Emitter
+from modelbuild_compiler.emit.executable import Emitter
+from modelbuild_compiler.frontend.importer import ImportedModel, import_model
 from modelbuild_compiler.frontend.interface import TensorSpec
-from modelbuild_compiler.graph.kernel import Kernel, StockKernel
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.importing import ImportedModel, import_model
-from modelbuild_compiler.kernels.planning import Chooser, by_rule, work
-from modelbuild_compiler.kernels.rules import append_scheduled
-from modelbuild_compiler.kernels.stock import iterations
+from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
+from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.lowering.module import lower
-from modelbuild_compiler.machine import Machine
-from modelbuild_compiler.target import Processor, cpu_target, processor_of
+from modelbuild_compiler.schedule.context import Chooser, by_rule, work
+from modelbuild_compiler.schedule.fallback import iterations
+from modelbuild_compiler.schedule.rules import append_scheduled
+from modelbuild_compiler.target.llvm import cpu_target
+from modelbuild_compiler.target.machine import Machine
+from modelbuild_compiler.target.processor import Processor, processor_of
 from modelbuild_compiler.tunable import InvalidDecisions, TunableKernel, kernels_of
 
 #: An operator with no rule matters if it may take this share of the time, and this many iterations.
@@ -73,14 +74,14 @@ def _compile_cpu(
     processor = processor_of(machine)
     program = lower(module, processor)
     kernels = kernels_of(program, machine)
-    stock = [k for k in program.kernels if isinstance(k, StockKernel) and not k.writes[0].static]
+    fallback = [k for k in program.kernels if isinstance(k, FallbackKernel) and not k.writes[0].static]
     choosers, warnings = _recorded(kernels, schedules)
-    warnings += _slow_operators(stock, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
+    warnings += _slow_operators(fallback, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
 
     unscheduled = program.kernels
     program.restart([])
     for kernel in unscheduled:
-        if isinstance(kernel, StockKernel):
+        if isinstance(kernel, FallbackKernel):
             program.kernels.append(kernel)
         else:
             append_scheduled(program, kernel, processor, choosers.get(kernel.anonymous(), by_rule))
@@ -89,7 +90,7 @@ def _compile_cpu(
     if arrays is None:
         emitter.add_transform()
     emitter.add_main(None if arrays is None else _transform_here(program, arrays))
-    return emitter.build(cpu_target(machine)), len(kernels) + len(stock), len(choosers), warnings
+    return emitter.build(cpu_target(machine)), len(kernels) + len(fallback), len(choosers), warnings
 
 
 def _recorded(
@@ -116,9 +117,9 @@ def _recorded(
     ] if refused else []
 
 
-def _slow_operators(stock: list[StockKernel], vector_work: int) -> list[str]:
+def _slow_operators(fallback: list[FallbackKernel], vector_work: int) -> list[str]:
     counts: Counter[str] = Counter()
-    for kernel in stock:
+    for kernel in fallback:
         counts[kernel.name] += iterations(kernel.function)
     total = vector_work + counts.total()
     return [

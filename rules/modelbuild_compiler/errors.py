@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 
 
-class ModelError(Exception):
+class CompileError(Exception):
     """The model cannot be compiled as given. The message is written for its author."""
 
 
-class DimensionError(ModelError):
+class DimensionError(CompileError):
     """`dims` leaves a dynamic dimension unbound, or names one that the model does not have."""
-
-
-class MachineError(ModelError):
-    """LLVM does not know the machine's triple, CPU or features."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class UnsupportedNode:
     name: str
 
 
-class UnsupportedOperators(ModelError):
+class UnsupportedOperators(CompileError):
     """The model uses operators that cannot be compiled."""
 
     def __init__(self, nodes: list[UnsupportedNode]) -> None:

@@ -9,18 +9,20 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from modelbuild_compiler.emission import Emitter
-from modelbuild_compiler.graph.identity import from_json, kernel_id, kind_of, to_json
-from modelbuild_compiler.graph.kernel import Kernel
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import Buffer, View
-from modelbuild_compiler.importing import import_model
-from modelbuild_compiler.kernels.digest import code_digest
-from modelbuild_compiler.kernels.planning import Chooser, by_rule, work
-from modelbuild_compiler.kernels.rules import append_scheduled, write_function
+from modelbuild_compiler.codegen.digest import code_digest
+from modelbuild_compiler.codegen.function import write_function
+from modelbuild_compiler.emit.executable import Emitter
+from modelbuild_compiler.frontend.importer import import_model
+from modelbuild_compiler.ir.identity import from_json, kernel_id, kind_of, to_json
+from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import Buffer, View
 from modelbuild_compiler.lowering.module import lower
-from modelbuild_compiler.machine import Machine
-from modelbuild_compiler.target import Processor, cpu_target, processor_of
+from modelbuild_compiler.schedule.context import Chooser, by_rule, work
+from modelbuild_compiler.schedule.rules import append_scheduled
+from modelbuild_compiler.target.llvm import cpu_target
+from modelbuild_compiler.target.machine import Machine
+from modelbuild_compiler.target.processor import Processor, processor_of
 
 
 class InvalidDecisions(Exception):

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from harness import require
 from modelbuild.runtime.torchless import without_torch
-from modelbuild_compiler.parameters import split_model
+from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.shared.devices.table import BUILT_IN, Device
 from modelbuild_rules.shared.libraries.parts import write_parameters

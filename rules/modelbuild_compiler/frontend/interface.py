@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
-from modelbuild_compiler.errors import DimensionError, ModelError
+from modelbuild_compiler.errors import CompileError, DimensionError
 
 _DTYPES = {"bool", "float16", "float32", "float64"} | {
     f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)
@@ -22,11 +22,11 @@ class TensorSpec:
 
 def dtype_of(name: str, element_type: int) -> str:
     if not element_type:
-        raise ModelError(f"{name} is not a tensor. A library takes and gives only tensors.")
+        raise CompileError(f"{name} is not a tensor. A library takes and gives only tensors.")
     dtype = helper.tensor_dtype_to_np_dtype(element_type).name
     if dtype not in _DTYPES:
         shown = onnx.TensorProto.DataType.Name(element_type).lower()
-        raise ModelError(
+        raise CompileError(
             f"{name} has the type {shown}, which cannot be compiled. Use float32, float16 or int8."
         )
     return dtype

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from modelbuild_compiler.errors import ModelError
+from modelbuild_compiler.errors import CompileError
 
 #: A Relax expression.
 Expr = Any
@@ -34,7 +34,9 @@ class Node:
         if not self.has(position):
             return default
         if not isinstance(self.inputs[position], np.ndarray):
-            raise ModelError(f"its input {self.proto.input[position]} must not depend on the model's inputs")
+            raise CompileError(
+                f"its input {self.proto.input[position]} must not depend on the model's inputs"
+            )
         return self.inputs[position].tolist()
 
     def scalar(self, position: int, default: Any = None) -> Any:

@@ -1,19 +1,21 @@
 """From Relax operators to fused kernels, and from scheduled kernels to an executable with CUDA source."""
 
 import os
-from unittest import mock
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend.cuda import pipeline
 from tvm.target import Target
 
-from modelbuild_compiler.machine import Machine
-from modelbuild_compiler.target import cpu_target
+from modelbuild_compiler.target.llvm import cpu_target
+from modelbuild_compiler.target.machine import Machine
 
 #: What every architecture gives a block without being asked for more.
 SHARED_BYTES = 48 * 1024
 MOST_THREADS = 1024
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 
 
 def cuda_target(machine: Machine, threads: int = MOST_THREADS) -> Target:
@@ -63,6 +65,19 @@ def can_launch(function: tirx.PrimFunc, machine: Machine) -> bool:
 def finish(module: tvm.IRModule, machine: Machine) -> relax.VMExecutable:
     target = cuda_target(machine)
     passes = pipeline.dataflow_lower_passes(target) + pipeline.finalize_passes(target)
-    # Where it finds a driver, TVM would embed a cubin, and the bytes would depend on the build machine.
-    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
+    with _source_only():
         return tvm.compile(module, target, relax_pipeline=tvm.transform.Sequential(passes))
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where it finds a driver, TVM would embed a cubin, and the bytes would depend on the build machine."""
+    before = os.environ.get(_SOURCE_ONLY)
+    os.environ[_SOURCE_ONLY] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_SOURCE_ONLY]
+        else:
+            os.environ[_SOURCE_ONLY] = before

@@ -8,7 +8,7 @@ from tvm import relax
 
 from modelbuild_compiler.gpu.lowering import finish, fuse
 from modelbuild_compiler.gpu.tunable import GpuKernel, kernels_in
-from modelbuild_compiler.machine import Machine
+from modelbuild_compiler.target.machine import Machine
 
 
 def compile_gpu(

@@ -12,9 +12,9 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.s_tir.dlight import gpu
 
-from modelbuild_compiler.errors import ModelError
+from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.gpu.lowering import MOST_THREADS, can_launch, cuda_target, finish, fuse
-from modelbuild_compiler.machine import Machine
+from modelbuild_compiler.target.machine import Machine
 
 #: The first that applies is the rule's. Records name them by position, so new ones go last.
 _METHODS = (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback)
@@ -97,7 +97,7 @@ class GpuKernel:
     def _methods(self) -> tuple[int, ...]:
         if usable := tuple(filter(self._fits, range(len(_METHODS)))):
             return usable
-        raise ModelError(f"none of TVM's GPU schedules fits the kernel {self.description}")
+        raise CompileError(f"none of TVM's GPU schedules fits the kernel {self.description}")
 
     def _fits(self, method: int) -> bool:
         """Outside its pattern, a rule may fail in any way, or give code that no GPU can launch."""

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import Shape, View
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import Shape, View
 from modelbuild_compiler.lowering.encoded import Encoded
-from modelbuild_compiler.target import Processor
+from modelbuild_compiler.target.processor import Processor
 
 
 @dataclass

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from modelbuild_compiler.graph.formula import Function, Value
-from modelbuild_compiler.graph.view import View
+from modelbuild_compiler.ir.formula import Function, Value
+from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.lowering.context import Call, Lowering, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from modelbuild_compiler.graph.formula import Value
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import View
+from modelbuild_compiler.ir.formula import Value
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import View
 
 
 @dataclass(frozen=True)

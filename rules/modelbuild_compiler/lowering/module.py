@@ -6,15 +6,15 @@ from typing import Any
 from tvm import IRModule, ir, relax, tirx
 
 from modelbuild_compiler.errors import UnsupportedNode, UnsupportedOperators
-from modelbuild_compiler.frontend.recurrent import RECURRENCE
-from modelbuild_compiler.graph.fusion import fuse
-from modelbuild_compiler.graph.kernel import StockKernel
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import Shape, View
+from modelbuild_compiler.frontend.operators.recurrent import RECURRENCE
+from modelbuild_compiler.ir.fusion import fuse
+from modelbuild_compiler.ir.kernel import FallbackKernel
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import Shape, View
 from modelbuild_compiler.lowering import elementwise, movement, products, reductions, windows  # noqa: F401
 from modelbuild_compiler.lowering.context import RULES, Call, Lowering
 from modelbuild_compiler.lowering.recurrent import Cell, recurrence
-from modelbuild_compiler.target import Processor
+from modelbuild_compiler.target.processor import Processor
 
 
 def lower(module: IRModule, processor: Processor) -> Program:
@@ -41,7 +41,7 @@ def lower(module: IRModule, processor: Processor) -> Program:
         if isinstance(expr, relax.ShapeExpr):
             return tuple(map(int, expr.values))
         if expr.op.name == "relax.call_tir":
-            return _stock(program, module, expr, value_of(expr.args[1]))
+            return _fallback(program, module, expr, value_of(expr.args[1]))
         if expr.op.name == "relax.call_dps_packed":
             cell = Cell(**json.loads(expr.args[0].global_symbol.removeprefix(RECURRENCE)))
             return recurrence(program, cell, *value_of(expr.args[1]))
@@ -63,14 +63,14 @@ def lower(module: IRModule, processor: Processor) -> Program:
     return program
 
 
-def _stock(
+def _fallback(
     program: Program, module: IRModule, call: ir.Call, arguments: tuple[View, ...]
 ) -> View | tuple[View, ...]:
     static = all(view.buffer.static for view in arguments)
     inputs = tuple(map(program.dense, arguments))
     outputs = tuple(program.allocate(shape, dtype, static) for shape, dtype in _tensors(call.ty))
     name = call.args[0].name_hint.rstrip("0123456789_")
-    program.kernels.append(StockKernel(name, module[call.args[0]], inputs, outputs))
+    program.kernels.append(FallbackKernel(name, module[call.args[0]], inputs, outputs))
     return outputs if isinstance(call.ty, ir.TupleType) else outputs[0]
 
 

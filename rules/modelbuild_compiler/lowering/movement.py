@@ -2,10 +2,10 @@
 
 from itertools import accumulate, pairwise
 
-from modelbuild_compiler.graph import formula
-from modelbuild_compiler.graph.kernel import Selection
-from modelbuild_compiler.graph.program import frame
-from modelbuild_compiler.graph.view import View
+from modelbuild_compiler.ir import formula
+from modelbuild_compiler.ir.kernel import Selection
+from modelbuild_compiler.ir.program import frame
+from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.lowering.context import Call, Lowering, integers, lowers
 
 

@@ -10,14 +10,14 @@ from math import prod
 
 import numpy as np
 
-from modelbuild_compiler.graph import formula
-from modelbuild_compiler.graph.kernel import Contraction, Window
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import View
-from modelbuild_compiler.kernels.dot import dot_for, integer_dot
+from modelbuild_compiler.ir import formula
+from modelbuild_compiler.ir.kernel import Contraction, Window
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.lowering.context import Call, Lowering, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
 from modelbuild_compiler.lowering.reductions import combine_trailing, reduce
+from modelbuild_compiler.target.dot import dot_for, integer_dot
 
 #: With fewer input channels, finding each tap's pixel would cost more than multiplying by it.
 _FEW_CHANNELS = 16

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from modelbuild_compiler.graph import formula
-from modelbuild_compiler.graph.formula import Value
-from modelbuild_compiler.graph.kernel import Recurrence, Stage
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import View
+from modelbuild_compiler.ir import formula
+from modelbuild_compiler.ir.formula import Value
+from modelbuild_compiler.ir.kernel import Recurrence, Stage
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import View
 
 #: The gates whose products a stage takes, and the states that it leaves.
 _Stages = list[tuple[tuple[int, ...], list[Value]]]

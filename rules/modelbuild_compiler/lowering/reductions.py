@@ -5,12 +5,12 @@ from math import prod
 
 import numpy as np
 
-from modelbuild_compiler.graph import formula
-from modelbuild_compiler.graph.formula import Function, Value
-from modelbuild_compiler.graph.kernel import Reduction
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import View, coalesce
-from modelbuild_compiler.kernels.planning import divisors
+from modelbuild_compiler.ir import formula
+from modelbuild_compiler.ir.extents import divisors
+from modelbuild_compiler.ir.formula import Function, Value
+from modelbuild_compiler.ir.kernel import Reduction
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import View, coalesce
 from modelbuild_compiler.lowering.context import Call, Lowering, integers, lowers
 from modelbuild_compiler.lowering.elementwise import along
 

@@ -7,13 +7,12 @@ from math import prod
 
 import numpy as np
 
-from modelbuild_compiler.graph import formula
-from modelbuild_compiler.graph.formula import Value
-from modelbuild_compiler.graph.kernel import Stencil, Window
-from modelbuild_compiler.graph.program import Program
-from modelbuild_compiler.graph.view import View
-from modelbuild_compiler.kernels.arithmetic import neutral
-from modelbuild_compiler.kernels.planning import ceil_div
+from modelbuild_compiler.ir import formula
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.formula import Value, neutral
+from modelbuild_compiler.ir.kernel import Stencil, Window
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.lowering.context import Call, Lowering, integers, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
 from modelbuild_compiler.lowering.products import Product, slide, window_pads

@@ -9,7 +9,7 @@ import onnx
 
 from modelbuild.api import ActionError, Context, MachineError
 from modelbuild.runtime.manifest import LIBRARY_FILE, PARAMETERS_FILE, Manifest, read_manifest
-from modelbuild_compiler.parameters import SplitModel, split_model
+from modelbuild_compiler.frontend.parameters import SplitModel, split_model
 from modelbuild_rules.shared.checks.divergence import first_divergence
 from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_latency, judge_size
 from modelbuild_rules.shared.checks.reference import Reference

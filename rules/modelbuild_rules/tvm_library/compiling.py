@@ -14,7 +14,7 @@ from modelbuild.runtime.machine import TVM_VERSION
 from modelbuild.runtime.manifest import LIBRARY_FILE, Manifest, Platform
 from modelbuild.runtime.signature import Tensor
 from modelbuild.runtime.torchless import without_torch
-from modelbuild_compiler.parameters import split_model
+from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.graphs.files import MODEL
 from modelbuild_rules.shared.libraries.parts import (
     GRAPH_FILE,

@@ -2,8 +2,8 @@
 
 from modelbuild.api import Context
 from modelbuild_compiler.errors import UnsupportedOperators
-from modelbuild_compiler.parameters import split_model
-from modelbuild_compiler.support import unsupported_nodes
+from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.frontend.support import unsupported_nodes
 from modelbuild_rules.shared.graphs.files import MODEL
 from modelbuild_rules.shared.libraries.parts import GRAPH_FILE, compiler_errors, write_parameters
 

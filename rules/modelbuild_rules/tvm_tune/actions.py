@@ -13,7 +13,7 @@ import onnx
 from modelbuild.api import Context, Inherited, Input, MachineError, Output
 from modelbuild.runtime import processor
 from modelbuild.runtime.torchless import without_torch
-from modelbuild_compiler.parameters import is_parameter
+from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_rules.shared.libraries.parts import GRAPH_FILE, compiler_errors, warn_of_unused_dims
 from modelbuild_rules.shared.schedules import schedules_file
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, merged, rounded

@@ -1,7 +1,7 @@
 """The step that takes the weights out of a model, so that tuning outlives retraining."""
 
 from modelbuild.api import Context
-from modelbuild_compiler.parameters import split_model
+from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.graphs.files import MODEL
 from modelbuild_rules.shared.libraries.parts import GRAPH_FILE, compiler_errors
 

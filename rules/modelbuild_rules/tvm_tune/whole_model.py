@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from modelbuild.runtime.torchless import without_torch
-from modelbuild_compiler.machine import Machine
-from modelbuild_compiler.parameters import is_parameter
+from modelbuild_compiler.frontend.parameters import is_parameter
+from modelbuild_compiler.target.machine import Machine
 from modelbuild_rules.tvm_tune.isolation import Failure
 from modelbuild_rules.tvm_tune.stopwatch import Stopwatch, Workload
 

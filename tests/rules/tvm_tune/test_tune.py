@@ -8,7 +8,7 @@ import time
 import pytest
 
 from harness import Workspace, finish
-from modelbuild_compiler.parameters import split_model
+from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.tunable import tunable_kernels
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device

@@ -8,7 +8,7 @@ from tvm.target import Target, codegen
 from modelbuild.api import UsageError, suggest
 from modelbuild.runtime.manifest import Platform
 from modelbuild.runtime.processor import INSTRUCTION_SETS
-from modelbuild_compiler.machine import Machine
+from modelbuild_compiler.target.machine import Machine
 
 
 def resolve_device(device: Mapping[str, Any], facts: Mapping[str, Any]) -> Platform:

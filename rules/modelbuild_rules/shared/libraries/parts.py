@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from modelbuild.api import ActionError, Context, suggest
 from modelbuild.runtime.manifest import PARAMETERS_FILE
-from modelbuild_compiler.errors import ModelError
+from modelbuild_compiler.errors import CompileError
 
 GRAPH_FILE = "graph.onnx"
 
@@ -34,5 +34,5 @@ def compiler_errors() -> Iterator[None]:
     """Turns what the compiler says about a model into the step's failure."""
     try:
         yield
-    except ModelError as error:
+    except CompileError as error:
         raise ActionError(str(error)) from None

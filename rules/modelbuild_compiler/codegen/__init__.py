@@ -1,0 +1,1 @@
+"""Writes each kind of scheduled kernel as tiled, vectorized, parallel TIR."""

@@ -1,0 +1,134 @@
+"""Turns formulas into TIR. A value that is the same in every lane stays a scalar until it meets a vector."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import tirx
+
+from modelbuild_compiler.codegen import approximations
+from modelbuild_compiler.codegen.writer import Expr, Writer, cast, element, lanes_of, number, spread
+from modelbuild_compiler.ir.formula import Formula, Term, neutral
+from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.ir.view import View
+
+#: Gives a view's offset at the current position, and its stride from lane to lane.
+Locate = Callable[[View], tuple[Expr, int]]
+
+OPERATIONS: dict[str, Callable[..., Expr]] = {
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
+    "divide": lambda x, y: tirx.Div(x, y) if "float" in element(x) else _whole_quotient(x, y),
+    # TIR's Max and Min give their second operand when either is NaN, and that should be the data.
+    "maximum": lambda x, bound: tirx.Max(bound, x),
+    "minimum": lambda x, bound: tirx.Min(bound, x),
+    "negative": lambda x: x * number(-1, x),
+    "abs": lambda x: tirx.abs(x) if "float" in element(x) else tirx.Max(x, number(0, x) - x),
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
+    "equal": tirx.EQ,
+    "not_equal": tirx.NE,
+    "isnan": lambda x: tirx.Not(tirx.EQ(x, x)),
+    "logical_and": tirx.And,
+    "logical_or": tirx.Or,
+    "logical_not": tirx.Not,
+    "bitwise_and": tirx.bitwise_and,
+    "bitwise_xor": tirx.bitwise_xor,
+    "select": tirx.Select,
+    "round": tirx.nearbyint,
+    "sigmoid": lambda x: tirx.Div(number(1, x), tirx.exp(number(0, x) - x) + number(1, x)),
+    **{
+        name: getattr(tirx, name)
+        for name in ["sqrt", "floor", "ceil", "exp", "log", "tanh", "erf", "sin", "cos", "power"]
+    },
+}
+_FLOAT32 = {name: getattr(approximations, name) for name in ("exp", "sigmoid", "erf", "tanh", "log")}
+
+
+def evaluate(
+    writer: Writer, formula: Formula, locate: Locate | None, lanes: int, cores: Sequence[Expr]
+) -> Expr:
+    # A product that is used once stays inside its sum, where TVM makes it a fused multiply-add.
+    uses = Counter(arg for term in formula for arg in term.args)
+    values: list[Expr] = []
+    for position, term in enumerate(formula):
+        args = [values[arg] for arg in term.args]
+        if term.view is not None:
+            assert locate is not None
+            offset, stride = locate(term.view)
+            if term.op == "take":
+                offset = _position(writer, args[0], int(term.value[1])) * term.value[0] + offset
+            value = writer.load(term.view.buffer, offset, lanes, stride)
+        elif term.op == "core":
+            value = cores[int(term.value[0])]
+        else:
+            value = _apply(writer, term, args)
+        values.append(writer.let(value) if uses[position] > 1 else value)
+    return values[-1]
+
+
+def finish(writer: Writer, kernel: Kernel, locate: Locate, lanes: int, *cores: Expr) -> None:
+    """Stores the kernel's formula of one vector of its core's results."""
+    value = evaluate(writer, kernel.formula, locate, lanes, cores)
+    offset, stride = locate(kernel.out)
+    writer.store(kernel.out.buffer, offset, value, lanes, stride)
+
+
+def identity(combine: str, dtype: str, lanes: int) -> Expr:
+    return spread(tirx.const(neutral(combine, dtype), dtype), lanes)
+
+
+def add_lanes(writer: Writer, vectors: Sequence[Expr]) -> Expr:
+    """One vector, whose first lanes are the sums of each of `vectors`. Their lanes are a power of two."""
+    count = 1 << (len(vectors) - 1).bit_length()
+    vectors = [*vectors, *[vectors[-1]] * (count - len(vectors))]
+    while len(vectors) > 1 or lanes_of(vectors[0]) > count:
+        pairs = [vectors[start : start + 2] for start in range(0, len(vectors), 2)]
+        lanes = sum(map(lanes_of, pairs[0]))
+        step = 2 if lanes * len(pairs) > count else 1
+        parts = [[tirx.Shuffle(pair, list(range(n, lanes, step))) for n in range(step)] for pair in pairs]
+        vectors = [writer.let(sum(rest, first)) for first, *rest in parts]
+    return vectors[0]
+
+
+def _apply(writer: Writer, term: Term, args: list[Expr]) -> Expr:
+    if term.op == "constant":
+        return tirx.const(term.value[0], term.dtype)
+    if term.op == "cast":
+        return _convert(args[0], term.dtype)
+    if term.dtype == "float32" and term.op in _FLOAT32:
+        return _FLOAT32[term.op](writer, args[0])
+    if term.op in ("equal", "not_equal", "less", "less_equal") and element(args[0]) == "bool":
+        # TVM would compare vectors of booleans as floats.
+        args = [cast(arg, "int32") for arg in args]
+    lanes = max(map(lanes_of, args))
+    return OPERATIONS[term.op](*(spread(arg, lanes) for arg in args))
+
+
+def _whole_quotient(x: Expr, y: Expr) -> Expr:
+    """x86 traps on a division by 0, and on the least integer over -1. The first gives `x` here."""
+    safe = tirx.Select(tirx.EQ(y, number(0, y)), number(1, y), y)
+    if element(x).startswith("u"):
+        return tirx.Div(x, safe)
+    negates = tirx.EQ(y, number(-1, y))
+    return tirx.Select(negates, number(0, x) - x, tirx.Div(x, tirx.Select(negates, number(1, y), safe)))
+
+
+def _convert(value: Expr, dtype: str) -> Expr:
+    if dtype == "bool":
+        return tirx.Not(tirx.EQ(value, number(0, value)))
+    # Vector conversions go between floats and 32-bit integers.
+    ends = (element(value), dtype)
+    if any("float" in end for end in ends) and any(
+        np.dtype(end).itemsize < 4 and "float" not in end for end in ends
+    ):
+        value = cast(value, "int32")
+    return cast(value, dtype)
+
+
+def _position(writer: Writer, index: Expr, extent: int) -> Expr:
+    """A negative index counts from the end. One out of range is clamped, and cannot crash a library."""
+    index = writer.let(cast(index, "int64"))
+    wrapped = tirx.Select(index < number(0, index), index + number(extent, index), index)
+    return tirx.Min(tirx.Max(wrapped, number(0, index)), number(extent - 1, index))

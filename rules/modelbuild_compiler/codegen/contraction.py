@@ -1,0 +1,193 @@
+"""Matrix products and convolutions of every rank, as one register-tiled loop nest.
+
+A tile is `rows` results (pixels, tokens) by `vectors` vectors of output channels. The weights are packed in
+panels of one tile's width, which the inner loop reads straight through. The data is read where it lies: for
+each tap, every row of the tile points at its pixel, or at one row of padding that all share.
+"""
+
+from dataclasses import dataclass
+from math import prod
+
+from tvm import tirx
+
+from modelbuild_compiler.codegen.arithmetic import add_lanes, finish, identity
+from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
+from modelbuild_compiler.codegen.writer import (
+    Expr,
+    Writer,
+    coordinates,
+    dot,
+    every,
+    flat_offset,
+    lanes_of,
+    least,
+    within,
+)
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.kernel import Contraction, Kernel
+from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.target.dot import Dot, dot_for, integer_dot
+from modelbuild_compiler.target.processor import CACHE_LINE, Processor
+
+
+def write(
+    writer: Writer,
+    kernel: Kernel,
+    processor: Processor,
+    reduction_lanes: int,
+    vectors: int,
+    rows: int,
+    blocks: int,
+    prefetch: int,
+    unroll: int,
+    inline: int,
+    parallel: int,
+) -> None:
+    assert isinstance(kernel.core, Contraction)
+    data, packed, *_ = kernel.inputs
+    # Winograd's transform widens int8 weights, and their products are still summed in 32 bits.
+    widened = data.dtype == "int16" and any(t.op == "core" and t.dtype == "int32" for t in kernel.formula)
+    step = (
+        integer_dot(processor) if widened else dot_for(data.dtype, packed.dtype, processor, reduction_lanes)
+    )
+    batch = kernel.core.batch
+    height, width = prod(kernel.out.shape[batch:-1]), kernel.out.shape[-1]
+    tiles = ceil_div(height, rows)
+    block = ceil_div(tiles, blocks)
+    full, rest = divmod(width, vectors * step.lanes)
+    extents = [prod(kernel.out.shape[:batch]), ceil_div(tiles, block), packed.shape[batch], block]
+
+    with writer.tasks(extents, bool(parallel)) as (matrix, outer, panel, inner):
+        number = outer * block + inner
+        with writer.when(number < tiles if tiles % block else True):
+            # The last tile overlaps the one before, so none is partial.
+            first = writer.let(least(number * rows, height - rows))
+            for columns, applies in ((vectors * step.lanes, panel < full), (rest, panel >= full)):
+                if columns and columns <= width:
+                    with writer.when(applies if full and rest else True):
+                        tile = _Tile(writer, kernel, kernel.core, step, matrix, first, rows, panel, columns)
+                        totals = tile.accumulate(unroll, (inner, block) if prefetch else None)
+                        tile.store(totals, panel * (vectors * step.lanes), bool(inline))
+
+
+@dataclass(frozen=True)
+class _Tile:
+    writer: Writer
+    kernel: Kernel
+    core: Contraction
+    step: Dot
+    matrix: Expr
+    first: Expr
+    rows: int
+    panel: Expr
+    columns: int
+
+    def accumulate(self, unroll: int, share: tuple[Expr, int] | None) -> list[list[Expr]]:
+        """`share` is which of how many equal parts of the next panel to prefetch meanwhile."""
+        writer, step, batch = self.writer, self.step, self.core.batch
+        data, packed, *_ = self.kernel.inputs
+        vectors, chunk = ceil_div(self.columns, step.lanes), step.lanes * step.group
+        zero = identity("add", step.result, step.sum_lanes)
+        totals = [[writer.variable(zero) for _ in range(vectors)] for _ in range(self.rows)]
+        origin = (
+            packed.offset + flat_offset(packed, 0, batch, self.matrix) + self.panel * packed.strides[batch]
+        )
+        origin = writer.let(origin)
+        pitch, depth = prod(packed.shape[-2:]), self.core.depth // step.group
+        kernels = [window.kernel for window in self.core.windows]
+        corners = [self._corner(self.first + row) for row in range(self.rows)]
+
+        with writer.loops(kernels) as taps:
+            sources = [self._source(*corner, taps) for corner in corners]
+            tap = dot(taps, [prod(kernels[axis + 1 :]) for axis in range(len(kernels))])
+            with writer.loop(depth // unroll) as outer:
+                for inner in range(unroll):
+                    k = outer * unroll + inner
+                    position = writer.let(tap * depth + k)
+                    if share is not None:
+                        self._prefetch(origin, position, *share)
+                    start = writer.let(origin + position * pitch)
+                    weights = [
+                        writer.let(widen(step, writer.load(packed.buffer, start + n * chunk, chunk)))
+                        for n in range(vectors)
+                    ]
+                    for (source, offset), sums in zip(sources, totals, strict=True):
+                        group = writer.load(source, offset + k * (step.group * data.strides[-1]), step.group)
+                        value = writer.let(broadcast(step, group))
+                        for total, factor in zip(sums, weights, strict=True):
+                            total.set(multiply_add(step, total.value, value, factor))
+        values = [[total.value for total in sums] for sums in totals]
+        return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
+
+    def _corner(self, row: Expr) -> tuple[Expr, list[Expr]]:
+        """Where a row's first tap lies: as an offset in the data, and along each window."""
+        data, windows, batch = self.kernel.inputs[0], self.core.windows, self.core.batch
+        space = data.rank - 1 - len(windows)
+        plain, *results = coordinates(
+            self.writer.let(row), [prod(data.shape[batch:space]), *(w.count for w in windows)]
+        )
+        corner = [self.writer.let(w.source(at, 0)) for w, at in zip(windows, results, strict=True)]
+        offset = (
+            data.offset + flat_offset(data, 0, batch, self.matrix) + flat_offset(data, batch, space, plain)
+        )
+        return self.writer.let(offset + dot(corner, data.strides[space:-1])), corner
+
+    def _source(self, offset: Expr, corner: list[Expr], taps: list[Expr]) -> tuple[tirx.Buffer, Expr]:
+        """The array, and the offset in it, of the K elements that a row reads at one tap."""
+        writer, windows = self.writer, self.core.windows
+        data, _, *padding = self.kernel.inputs
+        moves = [tap * window.dilation for tap, window in zip(taps, windows, strict=True)]
+        offset = offset + dot(moves, data.strides[data.rank - 1 - len(windows) : -1])
+        inside = every(
+            [
+                within(at + move, w.size)
+                for w, at, move in zip(windows, corner, moves, strict=True)
+                if w.padded
+            ]
+        )
+        if inside is True:
+            return data.buffer, writer.let(offset)
+        addresses = writer.address(data.buffer, offset), writer.address(padding[0].buffer, padding[0].offset)
+        return writer.pointer(
+            addresses[1] if inside is False else tirx.Select(inside, *addresses), data.dtype
+        ), 0
+
+    def _prefetch(self, origin: Expr, position: Expr, part: Expr, parts: int) -> None:
+        packed = self.kernel.inputs[1]
+        pitch, size = prod(packed.shape[-2:]), prod(packed.shape[self.core.batch + 1 :])
+        pace = ceil_div(pitch, parts)
+        start = origin + size + (part * (size // pitch) + position) * pace
+        for line in range(0, pace, CACHE_LINE // packed.itemsize):
+            self.writer.prefetch(packed.buffer, start + line)
+
+    def store(self, totals: list[list[Expr]], column: Expr, inline: bool) -> None:
+        """Unless `inline`, the sums go through the stack, so that one copy of the formula serves all rows."""
+        writer, lanes = self.writer, lanes_of(totals[0][0])
+        starts = range(0, self.columns, lanes)
+        if inline:
+            for row, sums in enumerate(totals):
+                for start, total in zip(starts, sums, strict=True):
+                    count = min(lanes, self.columns - start)
+                    value = total if count == lanes else tirx.Shuffle([total], list(range(count)))
+                    self._finish(row, column + start, count, value)
+            return
+        pitch = len(starts) * lanes
+        stack = writer.scratch(self.step.result, self.rows * pitch)
+        for row, sums in enumerate(totals):
+            for start, total in zip(starts, sums, strict=True):
+                writer.store(stack, row * pitch + start, total, lanes)
+        with writer.loop(self.rows) as row:
+            for start in starts:
+                count = min(lanes, self.columns - start)
+                self._finish(row, column + start, count, writer.load(stack, row * pitch + start, count))
+
+    def _finish(self, row: Expr, column: Expr, lanes: int, value: Expr) -> None:
+        batch = self.core.batch
+
+        def locate(view: View) -> tuple[Expr, int]:
+            offset = flat_offset(view, 0, batch, self.matrix) + flat_offset(
+                view, batch, view.rank - 1, self.first + row
+            )
+            return view.offset + offset + column * view.strides[-1], view.strides[-1]
+
+        finish(self.writer, self.kernel, locate, lanes, value)

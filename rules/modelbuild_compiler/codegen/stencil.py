@@ -1,0 +1,84 @@
+"""Pools and depthwise convolutions: vectors of channels, and a register tile along the width.
+
+Padding is never stored. Rows outside the data are skipped at run time, and the tiles at the left and right
+edges have code of their own, without the taps that fall outside.
+"""
+
+from itertools import groupby
+
+from modelbuild_compiler.codegen.arithmetic import OPERATIONS, finish, identity
+from modelbuild_compiler.codegen.writer import Expr, Writer, cast, dot, least, spread, within
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.kernel import Kernel, Stencil, Window
+from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.target.processor import Processor
+
+
+def write(writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts: int, parallel: int) -> None:
+    """A task is one tile, for one of `parts` shares of the channels."""
+    assert isinstance(kernel.core, Stencil)
+    *outer, width, channels = kernel.out.shape
+    window = kernel.core.windows[-1]
+    lanes = min(processor.lanes, channels)
+    share = ceil_div(channels, lanes) // parts
+    starts = [min(start, width - tile) for start in range(0, width, tile)]
+
+    with writer.tasks([parts, *outer, len(starts)], bool(parallel)) as (part, *row, number):
+        first = writer.let(least(number * tile, width - tile))
+        for inside, run in groupby(enumerate(starts), lambda entry: _inside(window, entry[1], tile)):
+            numbers = [position for position, _ in run]
+            with writer.when(within(number - numbers[0], len(numbers))), writer.loop(share) as step:
+                channel = (part * share + step) * lanes
+                channel = writer.let(least(channel, channels - lanes) if channels % lanes else channel)
+                _write_tile(writer, kernel, [*row, first, channel], tile, lanes, inside)
+
+
+def _inside(window: Window, start: int, tile: int) -> range:
+    """Which of the columns under a tile, counted from its first, lie in the data."""
+    first = window.source(start, 0)
+    return range(max(0, -first), min((tile - 1) * window.stride + window.span, window.size - first))
+
+
+def _write_tile(
+    writer: Writer, kernel: Kernel, corner: list[Expr], tile: int, lanes: int, inside: range
+) -> None:
+    assert isinstance(kernel.core, Stencil)
+    *windows, window = kernel.core.windows
+    image, *row, first, channel = corner
+    data, weights, zero_point = (*kernel.inputs, None, None)[:3]
+    assert data is not None
+    dtype = next(term.dtype for term in kernel.formula if term.op == "core")
+    combine = OPERATIONS[kernel.core.combine]
+
+    def read(view: View, position: list[Expr]) -> Expr:
+        value = writer.load(view.buffer, view.offset + dot(position, view.strides), lanes, view.strides[-1])
+        return cast(spread(value, lanes), dtype)
+
+    shift = None if zero_point is None else writer.let(read(zero_point, [0]))
+    totals = [writer.variable(identity(kernel.core.combine, dtype, lanes)) for _ in range(tile)]
+    with writer.loops([w.kernel for w in windows]) as taps:
+        source = [writer.let(w.source(at, tap)) for w, at, tap in zip(windows, row, taps, strict=True)]
+        with writer.when(*(within(at, w.size) for w, at in zip(windows, source, strict=True) if w.padded)):
+            factors = [
+                writer.let(read(weights, [*taps, tap, channel])) for tap in range(window.kernel) if weights
+            ]
+            for column in inside:
+                uses = [
+                    (total, tap)
+                    for result, total in enumerate(totals)
+                    for tap in range(window.kernel)
+                    if result * window.stride + tap * window.dilation == column
+                ]
+                if uses:
+                    value = read(data, [image, *source, window.source(first, 0) + column, channel])
+                    value = writer.let(value if shift is None else value - shift)
+                for total, tap in uses:
+                    total.set(combine(value * factors[tap] if factors else value, total.value))
+
+    for result, total in enumerate(totals):
+        position = [image, *row, first + result, channel]
+
+        def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
+            return view.offset + dot(position, view.strides), view.strides[-1]
+
+        finish(writer, kernel, locate, lanes, total.value)

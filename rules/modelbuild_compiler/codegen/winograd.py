@@ -1,0 +1,165 @@
+"""Winograd's transforms of one tile, and the kernels made of them."""
+
+from collections.abc import Sequence
+from math import prod
+
+from tvm import tirx
+
+from modelbuild_compiler.codegen import contraction
+from modelbuild_compiler.codegen.arithmetic import finish, identity
+from modelbuild_compiler.codegen.writer import (
+    Expr,
+    Writer,
+    cast,
+    coordinates,
+    dot,
+    element,
+    every,
+    index,
+    least,
+    number,
+    within,
+)
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.kernel import Kernel, Window, WinogradBands, WinogradInput
+from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.ir.winograd import Matrix, band_product, matrices
+from modelbuild_compiler.target.processor import Processor
+
+
+def _transform(writer: Writer, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    results = []
+    for row in matrix:
+        terms = sorted(((c, v) for c, v in zip(row, values, strict=True) if c), key=lambda term: term[0] != 1)
+        (factor, total), *rest = terms
+        exactly = float if element(total) == "float32" else round
+        total = total * number(exactly(factor), total)
+        for factor, value in rest:
+            total = value * number(exactly(factor), value) + total
+        results.append(writer.let(total))
+    return results
+
+
+def _channel(writer: Writer, step: Expr, lanes: int, channels: int) -> Expr:
+    return writer.let(least(step * lanes, channels - lanes) if channels % lanes else step * lanes)
+
+
+def write_weights(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
+    """Doubled, the matrix of F(2x2) is whole. So integer results come out 4 times too large."""
+    (weights,), out = kernel.inputs, kernel.out
+    matrix, size = [[2 * c for c in row] for row in matrices(2)[1]], prod(out.shape[2:])
+    lanes = min(size, processor.vector_bytes // out.itemsize)
+    with writer.tasks([ceil_div(size, lanes)], bool(parallel)) as (step,):
+        start = _channel(writer, step, lanes, size)
+
+        def at(view: View, i: int, j: int) -> Expr:
+            return view.offset + dot([i, j], view.strides[:2]) + start
+
+        taps = [[writer.load(weights.buffer, at(weights, i, j), lanes) for j in range(3)] for i in range(3)]
+        rows = [_transform(writer, matrix, [writer.let(cast(tap, out.dtype)) for tap in row]) for row in taps]
+        for j, column in enumerate(zip(*rows, strict=True)):
+            for i, value in enumerate(_transform(writer, matrix, column)):
+                writer.store(out.buffer, at(out, i, j), value, lanes)
+
+
+def write_input(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
+    assert isinstance(kernel.core, WinogradInput)
+    with writer.tasks(kernel.out.shape[2:-1], bool(parallel)) as place:
+        _write_forth(writer, kernel.core.windows, kernel.inputs, place, kernel.out, place, processor)
+
+
+def write_output(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
+    (products,) = kernel.inputs
+    with writer.tasks(products.shape[2:-1], bool(parallel)) as place:
+        _write_back(writer, kernel, place, products, place, processor.lanes)
+
+
+def write_bands(
+    writer: Writer, kernel: Kernel, processor: Processor, band: int, parallel: int, **decisions: int
+) -> None:
+    assert isinstance(kernel.core, WinogradBands)
+    (weights, *sources), tile = kernel.inputs, kernel.core.tile
+    images, height, width, columns = kernel.out.shape
+    grid = (images, ceil_div(height, tile), ceil_div(width, tile))
+    product = band_product(tile, band, sources[0], weights, columns)
+    with writer.tasks([ceil_div(prod(grid), band)], bool(parallel)) as (task,):
+        first = writer.let(least(task * band, prod(grid) - band))
+        writer.borrow(product.inputs[0].buffer)
+        writer.borrow(product.out.buffer)
+        with writer.loop(band) as n:
+            place = [writer.let(at) for at in coordinates(first + n, grid)]
+            _write_forth(writer, kernel.core.windows, sources, place, product.inputs[0], [n], processor)
+        contraction.write(writer, product, processor, parallel=0, **decisions)
+        with writer.loop(band) as n:
+            place = [writer.let(at) for at in coordinates(first + n, grid)]
+            _write_back(writer, kernel, place, product.out, [n], processor.lanes)
+
+
+def _write_forth(
+    writer: Writer,
+    windows: Sequence[Window],
+    sources: Sequence[View],
+    place: list[Expr],
+    out: View,
+    slot: list[Expr],
+    processor: Processor,
+) -> None:
+    """Transforms the tile at `place`, an image, row and column, into `slot` of each point's matrix."""
+    (down, across), (image, row, column), points, channels = windows, place, out.shape[0], out.shape[-1]
+    (data, *padding), tile = sources, points - 2
+    matrix, lanes = matrices(tile)[0], min(channels, processor.vector_bytes // data.itemsize)
+    with writer.loop(ceil_div(channels, lanes)) as step:
+        channel = _channel(writer, step, lanes, channels)
+        halfway = writer.scratch(data.dtype, points * points * lanes)
+        zero = identity("add", data.dtype, lanes)
+        if padding:
+            zero = writer.let(writer.load(padding[0].buffer, padding[0].offset + channel, lanes))
+        with writer.loop(points) as i:
+            y, values = writer.let(row * tile + i - down.before), []
+            for j in range(points):
+                x = writer.let(index(column * tile + j - across.before))
+                value = writer.load(
+                    data.buffer, data.offset + dot([image, y, x, channel], data.strides), lanes
+                )
+                values.append(
+                    writer.let(
+                        tirx.if_then_else(every([within(y, down.size), within(x, across.size)]), value, zero)
+                    )
+                )
+            for j, value in enumerate(_transform(writer, matrix, values)):
+                writer.store(halfway, (j * points + i) * lanes, value, lanes)
+        with writer.loop(points) as j:
+            values = [
+                writer.let(writer.load(halfway, (j * points + i) * lanes, lanes)) for i in range(points)
+            ]
+            for i, value in enumerate(_transform(writer, matrix, values)):
+                writer.store(out.buffer, dot([i, j, *slot, channel], out.strides), value, lanes)
+
+
+def _write_back(
+    writer: Writer, kernel: Kernel, place: list[Expr], products: View, slot: list[Expr], lanes: int
+) -> None:
+    (image, row, column), points, (_, height, width, channels) = place, products.shape[0], kernel.out.shape
+    tile = points - 2
+    matrix = matrices(tile)[2]
+    with writer.loop(ceil_div(channels, lanes)) as step:
+        channel = _channel(writer, step, lanes, channels)
+        halfway = writer.scratch(products.dtype, tile * points * lanes)
+        with writer.loop(points) as j:
+            offsets = [dot([i, j, *slot, channel], products.strides) for i in range(points)]
+            values = [writer.let(writer.load(products.buffer, offset, lanes)) for offset in offsets]
+            for i, value in enumerate(_transform(writer, matrix, values)):
+                writer.store(halfway, (i * points + j) * lanes, value, lanes)
+        with writer.loop(least(height - row * tile, tile) if height % tile else tile) as i:
+            values = [
+                writer.let(writer.load(halfway, (i * points + j) * lanes, lanes)) for j in range(points)
+            ]
+            for j, value in enumerate(_transform(writer, matrix, values)):
+                value = value if products.dtype == "float32" else tirx.shift_right(value, number(2, value))
+                position = [image, row * tile + i, column * tile + j, channel]
+
+                def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
+                    return view.offset + dot(position, view.strides), view.strides[-1]
+
+                with writer.when(position[2] < width if j >= width % tile > 0 else True):
+                    finish(writer, kernel, locate, lanes, value)

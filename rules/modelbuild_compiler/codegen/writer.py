@@ -1,0 +1,247 @@
+"""Builds the TIR of one kernel, statement by statement, with explicit vectors."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from math import prod
+from typing import Any
+
+from tvm import ir, tirx
+
+from modelbuild_compiler.ir.view import Buffer, View, coalesce
+
+#: A TIR expression. An index may also be a Python integer.
+Expr = Any
+
+
+class Writer:
+    """The function's arguments are flat tensors, one for each of `buffers`."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._arguments = {
+            buffer: tirx.decl_buffer((index(buffer.size),), buffer.dtype, f"a{position}", layout=None)
+            for position, buffer in enumerate(buffers)
+        }
+        self._blocks: list[list[tirx.Stmt]] = [[]]
+        self._names = 0
+        # LLVM would pack a vector of booleans into bits, and a tensor has a byte for each.
+        self._memory = {
+            buffer: self.pointer(tirx.reinterpret("uint64", tirx.address_of(argument[0])), "int8")
+            if buffer.dtype == "bool"
+            else argument
+            for buffer, argument in self._arguments.items()
+        }
+
+    def function(self) -> tirx.PrimFunc:
+        body = _sequence(self._blocks[0])
+        return tirx.PrimFunc(list(self._arguments.values()), body).with_attr("tirx.noalias", True)
+
+    @contextmanager
+    def loop(self, extent: Expr, parallel: bool = False) -> Iterator[Expr]:
+        if isinstance(extent, int) and extent == 1:
+            yield 0
+            return
+        variable = tirx.Var(self._name("i"), "int64")
+        self._blocks.append([])
+        yield variable
+        kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
+        body = _sequence(self._blocks.pop())
+        self._emit(tirx.For(variable, index(0), index(extent), kind, body))
+
+    @contextmanager
+    def loops(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
+        with ExitStack() as stack:
+            yield [stack.enter_context(self.loop(extent)) for extent in extents]
+
+    @contextmanager
+    def tasks(self, extents: Sequence[int], parallel: bool) -> Iterator[list[Expr]]:
+        """Nested loops as one, of which each thread takes an equal, contiguous share."""
+        with self.loop(prod(extents), parallel) as task:
+            yield [self.let(coordinate) for coordinate in coordinates(task, extents)]
+
+    @contextmanager
+    def when(self, *conditions: Expr) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body, condition = _sequence(self._blocks.pop()), every(conditions)
+        if condition is not False:
+            self._emit(body if condition is True else tirx.IfThenElse(condition, body, None))
+
+    @contextmanager
+    def repeat(self, condition: Expr) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self._emit(tirx.While(condition, body))
+
+    def let(self, value: Expr) -> Expr:
+        """Computes a value once, here."""
+        if isinstance(value, int | ir.Var | tirx.IntImm | tirx.FloatImm):
+            return value
+        if lanes_of(value) > 1 and element(value) == "bool":
+            # TVM stores a vector of booleans as bits, and loads it as bytes.
+            held = self.let(cast(value, "int32"))
+            return tirx.NE(held, number(0, held))
+        if lanes_of(value) > 1:
+            # TVM analyses the range of whatever is bound, which is slow for vectors and fails for some.
+            return self.variable(value).value
+        variable = tirx.Var(self._name("v"), value.ty)
+        self._emit(tirx.Bind(variable, value))
+        return variable
+
+    def variable(self, initial: Expr) -> "Variable":
+        """A value that can change. LLVM keeps it in a register."""
+        variable = Variable(self, self.scratch(str(initial.ty.dtype), 1))
+        variable.set(initial)
+        return variable
+
+    def scratch(self, dtype: str, size: int) -> tirx.Buffer:
+        """A small array on the thread's stack."""
+        array = tirx.decl_buffer((size,), dtype, self._name("s"), scope="local", layout=None)
+        # Left to itself, TVM would ask its runtime for the memory.
+        self._emit(tirx.AllocBuffer(array, {"disable_lower_builtin": tirx.const(True, "bool")}))
+        return array
+
+    def borrow(self, buffer: Buffer) -> None:
+        """Gives a buffer that is no argument some of the runtime's memory for this thread."""
+        array = tirx.decl_buffer((buffer.size,), buffer.dtype, self._name("w"), layout=None)
+        self._emit(tirx.AllocBuffer(array))
+        self._memory[buffer] = array
+
+    def address(self, buffer: Buffer, offset: Expr) -> Expr:
+        """As an integer, so it may lie outside the buffer."""
+        start = tirx.reinterpret("uint64", tirx.address_of(self._memory[buffer][0]))
+        return start + tirx.Cast("uint64", index(offset * View.dense(buffer, ()).itemsize))
+
+    def pointer(self, address: Expr, dtype: str) -> tirx.Buffer:
+        """An array that starts at an address."""
+        array = tirx.decl_buffer((index(1 << 40),), dtype, self._name("p"), data_alignment=1, layout=None)
+        self._emit(tirx.DeclBuffer(array, data=tirx.reinterpret(ir.PointerType(ir.PrimType(dtype)), address)))
+        return array
+
+    def prefetch(self, buffer: Buffer, offset: Expr) -> None:
+        """Brings a line to the second-level cache. An address that is not mapped is ignored."""
+        pointer = tirx.reinterpret(ir.PointerType(ir.PrimType("int8")), self.address(buffer, offset))
+        read, second_level, data = (tirx.const(flag, "int32") for flag in (0, 2, 1))
+        self._emit(
+            tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, second_level, data))
+        )
+
+    def load(self, source: Buffer | tirx.Buffer, offset: Expr, lanes: int = 1, stride: int = 1) -> Expr:
+        """A scalar if `stride` is 0. An `offset` that is a vector gathers."""
+        array = self._memory[source] if isinstance(source, Buffer) else source
+        value = tirx.BufferLoad(array, [_lanes_at(offset, lanes, stride)])
+        return (
+            tirx.NE(value, number(0, value))
+            if isinstance(source, Buffer) and source.dtype == "bool"
+            else value
+        )
+
+    def store(
+        self, target: Buffer | tirx.Buffer, offset: Expr, value: Expr, lanes: int = 1, stride: int = 1
+    ) -> None:
+        array = self._memory[target] if isinstance(target, Buffer) else target
+        value = cast(value, "int8") if element(value) == "bool" else value
+        self._emit(tirx.BufferStore(array, spread(value, lanes), [_lanes_at(offset, lanes, stride)]))
+
+    def _emit(self, statement: tirx.Stmt) -> None:
+        self._blocks[-1].append(statement)
+
+    def _name(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+
+class Variable:
+    def __init__(self, writer: Writer, cell: tirx.Buffer) -> None:
+        self._writer, self._cell = writer, cell
+        self.value = tirx.BufferLoad(cell, [0])
+
+    def set(self, value: Expr) -> None:
+        self._writer._emit(tirx.BufferStore(self._cell, value, [0]))
+
+
+def index(value: Expr) -> Expr:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def least(left: Expr, right: Expr) -> Expr:
+    return (
+        min(left, right)
+        if isinstance(left, int) and isinstance(right, int)
+        else tirx.Min(index(left), index(right))
+    )
+
+
+def every(conditions: Sequence[Expr]) -> Expr:
+    """The conjunction of conditions, as a Python boolean if it is known now."""
+    if any(condition is False for condition in conditions):
+        return False
+    unknown = [condition for condition in conditions if condition is not True]
+    return tirx.all(*unknown) if unknown else True
+
+
+def within(position: Expr, size: int) -> Expr:
+    if isinstance(position, int):
+        return 0 <= position < size
+    return tirx.LT(tirx.Cast("uint64", position), tirx.IntImm("uint64", size))
+
+
+def coordinates(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+    """The row-major coordinates of a position that is in range."""
+    result = []
+    for axis, extent in enumerate(extents):
+        inner, wraps = prod(extents[axis + 1 :]), prod(extents[:axis]) > 1
+        if extent == 1 or isinstance(flat, int):
+            result.append(0 if extent == 1 else flat // inner % extent)
+        else:
+            quotient = tirx.Div(flat, index(inner)) if inner > 1 else flat
+            result.append(tirx.Mod(quotient, index(extent)) if wraps else quotient)
+    return result
+
+
+def dot(positions: Sequence[Expr], strides: Sequence[int]) -> Expr:
+    return sum(position * stride for position, stride in zip(positions, strides, strict=True) if stride)
+
+
+def flat_offset(view: View, start: int, stop: int, flat: Expr) -> Expr:
+    """How far into `view` a position lies that counts through a run of its axes."""
+    (run,) = coalesce([View(view.buffer, view.shape[start:stop], view.strides[start:stop])])
+    return dot(coordinates(flat, run.shape), run.strides)
+
+
+def element(value: Expr) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def lanes_of(value: Expr) -> int:
+    return 1 if isinstance(value, int) else value.ty.dtype.lanes
+
+
+def vector(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def spread(value: Expr, lanes: int) -> Expr:
+    return tirx.Broadcast(value, lanes) if lanes > 1 and lanes_of(value) == 1 else value
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return value if element(value) == dtype else tirx.Cast(vector(dtype, lanes_of(value)), value)
+
+
+def number(value: float, like: Expr) -> Expr:
+    return spread(tirx.const(value, element(like)), lanes_of(like))
+
+
+def _lanes_at(offset: Expr, lanes: int, stride: int) -> Expr:
+    if lanes == 1 or stride == 0:
+        return index(offset)
+    if lanes_of(offset) > 1:
+        return offset + tirx.Ramp(index(0), index(stride), lanes)
+    return tirx.Ramp(index(offset), index(stride), lanes)
+
+
+def _sequence(statements: list[tirx.Stmt]) -> tirx.Stmt:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)

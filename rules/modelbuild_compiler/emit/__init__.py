@@ -1,0 +1,1 @@
+"""Joins the kernels of a program into a library."""

@@ -1,0 +1,1 @@
+"""Converters from ONNX to Relax, by family. Each registers itself with `converts`."""

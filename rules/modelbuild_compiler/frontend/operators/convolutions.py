@@ -1,0 +1,91 @@
+"""Convolutions and pools, with every way to ask for padding resolved to amounts."""
+
+from collections.abc import Sequence
+
+from tvm import relax
+
+from modelbuild_compiler.errors import CompileError
+from modelbuild_compiler.frontend.node import Expr, Node, converts, shape
+
+
+def _geometry(node: Node, kernel: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+    """Strides, dilations, and how far the kernel reaches."""
+    if len(kernel) > 3:
+        raise CompileError("it has more than three spatial axes")
+    strides, dilations = (node.get(name) or [1] * len(kernel) for name in ("strides", "dilations"))
+    return strides, dilations, [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
+
+
+def _halved(totals: Sequence[int], more_after: bool) -> list[int]:
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return less + more if more_after else more + less
+
+
+def _pads(node: Node, sizes: Sequence[int], strides: Sequence[int], spans: Sequence[int]) -> list[int]:
+    mode = node.get("auto_pad", "NOTSET")
+    if mode.startswith("SAME"):
+        totals = [
+            max(0, (n - 1) // s * s + span - n) for n, s, span in zip(sizes, strides, spans, strict=True)
+        ]
+        return _halved(totals, mode == "SAME_UPPER")
+    return (mode != "VALID" and node.get("pads")) or [0] * 2 * len(sizes)
+
+
+def convolve(node: Node, x: Expr, w: Expr) -> Expr:
+    strides, dilations, spans = _geometry(node, shape(w)[2:])
+    pads = _pads(node, shape(x)[2:], strides, spans)
+    return node.emit(
+        getattr(relax.op.nn, f"conv{len(spans)}d")(x, w, strides, pads, dilations, node.get("group", 1))
+    )
+
+
+def by_channel(vector: Expr, like: Expr) -> Expr:
+    return relax.op.reshape(vector, [-1] + [1] * (len(shape(like)) - 2))
+
+
+@converts("Conv")
+def _convolution(node: Node) -> Expr:
+    result = convolve(node, node[0], node[1])
+    return relax.op.add(result, by_channel(node[2], result)) if node.has(2) else result
+
+
+@converts("ConvTranspose")
+def _transposed_convolution(node: Node) -> Expr:
+    sizes, mode = shape(node[0])[2:], node.get("auto_pad", "NOTSET")
+    strides, dilations, spans = _geometry(node, shape(node[1])[2:])
+    extra = node.get("output_padding") or [0] * len(sizes)
+    pads = (mode != "VALID" and node.get("pads")) or [0] * 2 * len(sizes)
+    wanted = node.get("output_shape") or (
+        mode.startswith("SAME") and [n * s for n, s in zip(sizes, strides, strict=True)]
+    )
+    if wanted:
+        columns = zip(sizes, strides, spans, extra, wanted[-len(sizes) :], strict=True)
+        totals = [(n - 1) * s + span + more - size for n, s, span, more, size in columns]
+        pads = _halved([max(0, total) for total in totals], mode == "SAME_UPPER")
+        extra = (
+            [more - min(0, total) for more, total in zip(extra, totals, strict=True)]
+            if node.get("output_shape")
+            else extra
+        )
+    operator = getattr(relax.op.nn, f"conv{len(sizes)}d_transpose")
+    result = node.emit(operator(node[0], node[1], strides, pads, extra, dilations, node.get("group", 1)))
+    return relax.op.add(result, by_channel(node[2], result)) if node.has(2) else result
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(node: Node) -> Expr:
+    kernel = node.get("kernel_shape")
+    strides, dilations, spans = _geometry(node, kernel)
+    pads = _pads(node, shape(node[0])[2:], strides, spans)
+    operator = getattr(
+        relax.op.nn, f"{'max' if node.proto.op_type == 'MaxPool' else 'avg'}_pool{len(kernel)}d"
+    )
+    return operator(
+        node[0],
+        kernel,
+        strides,
+        pads,
+        dilations,
+        bool(node.get("ceil_mode")),
+        bool(node.get("count_include_pad")),
+    )

@@ -1,0 +1,101 @@
+"""Gathers and scatters. No index, however far out of range, makes a library read or write out of bounds."""
+
+from math import prod
+
+import numpy as np
+from tvm import relax
+
+from modelbuild_compiler.errors import CompileError
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
+
+
+@converts("Gather")
+def _gather(node: Node) -> Expr:
+    """A known, single index is left as it is, so that it becomes a view."""
+    axis = node.get("axis", 0)
+    if isinstance(node.inputs[1], np.ndarray):
+        return relax.op.take(
+            node[0], relax.const(node.inputs[1] % shape(node[0])[axis], dtype(node[1])), axis
+        )
+    return relax.op.take(node[0], node[1], axis, mode="wrap")
+
+
+@converts("GatherElements")
+def _gather_elements(node: Node) -> Expr:
+    axis = node.get("axis", 0) % len(shape(node[0]))
+    return relax.op.gather_elements(node[0], _from_start(node[1], shape(node[0])[axis]), axis)
+
+
+@converts("GatherND")
+def _gather_nd(node: Node) -> Expr:
+    """One look-up in the tensor, with its batch axes and those that are indexed merged into one."""
+    sizes, (*places, depth), batch = shape(node[0]), shape(node[1]), node.get("batch_dims", 0)
+    starts = np.arange(prod(sizes[:batch]), dtype="int64").reshape(
+        [*sizes[:batch], *[1] * (len(places) - batch)]
+    )
+    flat = relax.const(starts, "int64")
+    for position, size in enumerate(sizes[batch : batch + depth]):
+        index = _from_start(relax.op.take(node[1], relax.const(position, "int64"), -1), size)
+        flat = relax.op.add(relax.op.multiply(flat, relax.const(size, "int64")), index)
+    merged = relax.op.reshape(node[0], [prod(sizes[: batch + depth]), *sizes[batch + depth :]])
+    return relax.op.take(merged, flat, 0)
+
+
+@converts("ScatterElements")
+def _scatter_elements(node: Node) -> Expr:
+    axis = node.get("axis", 0) % len(shape(node[0]))
+    return relax.op.scatter_elements(
+        node[0], _from_start(node[1], shape(node[0])[axis]), node[2], axis, _update(node)
+    )
+
+
+@converts("ScatterND")
+def _scatter_nd(node: Node) -> Expr:
+    indices = _from_start(node[1], shape(node[0])[: shape(node[1])[-1]])
+    return relax.op.scatter_nd(node[0], indices, node[2], _update(node))
+
+
+def _update(node: Node) -> str:
+    reduction = node.get("reduction", "none")
+    if reduction not in ("none", "add", "mul", "min", "max"):
+        raise CompileError(f"its reduction '{reduction}' is not supported")
+    return reduction.replace("none", "update")
+
+
+def _from_start(indices: Expr, sizes: int | tuple[int, ...]) -> Expr:
+    """Negative indices count from the end. Those out of range are clamped, and cannot crash a library."""
+    indices, zero, extents = (
+        relax.op.astype(indices, "int64"),
+        relax.const(0, "int64"),
+        np.array(sizes, "int64"),
+    )
+    wrapped = relax.op.where(
+        relax.op.less(indices, zero), relax.op.add(indices, relax.const(extents, "int64")), indices
+    )
+    return relax.op.minimum(relax.op.maximum(wrapped, zero), relax.const(np.array(extents - 1), "int64"))
+
+
+@converts("OneHot")
+def _one_hot(node: Node) -> Expr:
+    depth, rank = int(node.scalar(1)), len(shape(node[0])) + 1
+    axis = node.get("axis", -1) % rank
+    classes = np.arange(depth, dtype="int64").reshape(-1, *[1] * (rank - 1 - axis))
+    indices = relax.op.expand_dims(relax.op.astype(node[0], "int64"), axis)
+    matches = (
+        relax.op.equal(indices, relax.const(numbers, "int64")) for numbers in (classes, classes - depth)
+    )
+    off, on = (relax.const(value, dtype(node[2])) for value in node.known(2))
+    return relax.op.where(relax.op.logical_or(*matches), on, off)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(node: Node) -> Expr:
+    sizes, axis = shape(node[0]), node.get("time_axis", 0)
+    times = relax.const(
+        np.arange(sizes[axis], dtype="int64").reshape(-1, *[1] * (len(sizes) - 1 - axis)), "int64"
+    )
+    lengths = relax.op.reshape(node[1], [-1, *[1] * (len(sizes) - 2 + axis)])
+    sources = relax.op.where(relax.op.less(times, lengths), lengths - times - relax.const(1, "int64"), times)
+    return relax.op.gather_elements(
+        node[0], relax.op.broadcast_to(_from_start(sources, sizes[axis]), sizes), axis
+    )

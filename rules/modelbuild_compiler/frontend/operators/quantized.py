@@ -1,0 +1,54 @@
+"""Integer operators, as `dequantize` and widening casts, behind which lowering finds the bytes again."""
+
+from tvm import relax
+
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
+from modelbuild_compiler.frontend.operators.convolutions import by_channel, convolve
+
+
+@converts("ConvInteger")
+def _integer_convolution(node: Node) -> Expr:
+    def centred(position: int) -> Expr:
+        values = relax.op.astype(node[position], "int32")
+        if node.has(position + 2):
+            zero = relax.op.reshape(node[position + 2], [-1] + [1] * (len(shape(node[position])) - 1))
+            values = relax.op.subtract(values, relax.op.astype(zero, "int32"))
+        return node.emit(values)
+
+    return convolve(node, centred(0), centred(1))
+
+
+def _dequantize(node: Node, position: int, axis: int) -> Expr:
+    return node.emit(
+        relax.op.dequantize(node[position], node[position + 1], node[position + 2], axis, "float32")
+    )
+
+
+def _quantize(node: Node, value: Expr) -> Expr:
+    return relax.op.quantize(node.emit(value), node[6], node[7], 0, dtype(node[7]))
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantization(node: Node) -> list[Expr]:
+    x, zero, top = node[0], node.number(0), node.number(255)
+    low = node.emit(relax.op.minimum(relax.op.min(x), zero))
+    reach = node.emit(relax.op.maximum(relax.op.max(x), zero) - low)
+    scale = node.emit(relax.op.where(relax.op.equal(reach, zero), node.number(1), reach / top))
+    offset = node.emit(relax.op.astype(relax.op.round(relax.op.clip(zero - low / scale, 0, 255)), "uint8"))
+    return [relax.op.quantize(x, scale, offset, 0, "uint8"), scale, offset]
+
+
+@converts("QLinearConv")
+def _quantized_convolution(node: Node) -> Expr:
+    result = convolve(node, _dequantize(node, 0, 0), _dequantize(node, 3, 0))
+    if node.has(8):
+        bias = relax.op.multiply(relax.op.astype(node[8], "float32"), relax.op.multiply(node[1], node[4]))
+        result = relax.op.add(result, by_channel(node.emit(bias), result))
+    return _quantize(node, result)
+
+
+@converts("QLinearMatMul")
+def _quantized_matmul(node: Node) -> Expr:
+    return _quantize(
+        node, relax.op.matmul(_dequantize(node, 0, max(-2, -len(shape(node[0])))), _dequantize(node, 3, -1))
+    )

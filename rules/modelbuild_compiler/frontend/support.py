@@ -1,0 +1,54 @@
+"""Which operators can be compiled. This reads only the nodes' types, and does not import TVM."""
+
+import onnx
+
+from modelbuild_compiler.errors import UnsupportedNode
+from modelbuild_compiler.frontend.parameters import all_nodes
+
+# Those that TVM or `frontend` converts, less those whose results' shapes depend on their inputs' values.
+_NAMES = """
+Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
+BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil Celu Clip Concat
+ConcatFromSequence Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumSum DFT DepthToSpace
+DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU
+Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
+GridSample GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish Hardmax Identity If
+InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
+LpNormalization LpPool MatMul MatMulInteger Max MaxPool MaxRoiPool MaxUnpool Mean MeanVarianceNormalization
+Min Mish Mod Mul Neg Not OneHot Optional OptionalGetElement OptionalHasElement Or PRelu Pad Pow QLinearConv
+QLinearMatMul QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize
+ReverseSequence RoiAlign Round STFT Scatter ScatterElements ScatterND Selu SequenceAt SequenceConstruct
+SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Shrink Sigmoid Sign Sin Sinh Size Slice
+Softmax Softplus Softsign SpaceToDepth Split SplitToSequence Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu
+Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+"""
+#: Compiled by way of their definitions in terms of other operators.
+EXPANDED = frozenset({"Attention", "RotaryEmbedding", "Swish"})
+OPERATORS = frozenset(_NAMES.split()) | EXPANDED
+_CPU_ONLY = ("GRU", "LSTM", "RNN")
+#: Of the operators that ONNX Runtime adds.
+_CONTRIBUTED = """
+Attention BiasGelu DequantizeLinear EmbedLayerNormalization FastGelu Gelu MatMulInteger16 QuantizeLinear
+SkipLayerNormalization
+"""
+_BY_DOMAIN = {"": OPERATORS, "ai.onnx": OPERATORS, "com.microsoft": frozenset(_CONTRIBUTED.split())}
+
+
+def unsupported_nodes(model: onnx.ModelProto, for_gpu: bool = False) -> list[UnsupportedNode]:
+    """Every node that cannot be compiled. The model's weights need not be loaded."""
+    functions = {(function.domain, function.name) for function in model.functions}
+    return [
+        UnsupportedNode(node.op_type, node_name(node))
+        for graph in (model.graph, *model.functions)
+        for node in all_nodes(graph)
+        if (
+            node.op_type not in _BY_DOMAIN.get(node.domain, ())
+            and (node.domain, node.op_type) not in functions
+        )
+        or (for_gpu and node.op_type in _CPU_ONLY)
+    ]
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or f"the node that computes {node.output[0]}"

@@ -1,0 +1,246 @@
+"""What a kernel computes, apart from how. Kernels are plain data: they hash, compare and travel as JSON."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from modelbuild_compiler.ir.formula import Formula, views_of, with_views
+from modelbuild_compiler.ir.view import Buffer, Shape, View
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution or a pool slides along one axis of `size` elements, to give `count` results."""
+
+    size: int
+    count: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def after(self) -> int:
+        return max(0, (self.count - 1) * self.stride + self.span - self.before - self.size)
+
+    @property
+    def padded(self) -> bool:
+        return self.before > 0 or self.after > 0
+
+    def unpadded(self) -> "Window":
+        """The same window, over an input that holds its padding."""
+        return replace(self, size=self.before + self.size + self.after, before=0)
+
+    def live_taps(self) -> range:
+        """The taps that are left without those at either end that read nothing but padding."""
+        first = max(0, -self.source(self.count - 1, 0) // self.dilation)
+        last = min(self.kernel - 1, (self.size - 1 + self.before) // self.dilation)
+        return range(first, last + 1) if first <= last else range(self.kernel)
+
+    def trimmed(self) -> "Window":
+        """The window with only its live taps."""
+        taps = self.live_taps()
+        return replace(self, kernel=len(taps), before=self.before - taps.start * self.dilation)
+
+    def source(self, result: Any, tap: Any) -> Any:
+        """The position in the input that a tap of a result reads."""
+        return result * self.stride + (tap * self.dilation - self.before)
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Nothing but the kernel's formula."""
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Copies each input to its place in the result: an offset and strides. It takes no formula."""
+
+    places: tuple[tuple[int, Shape], ...]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Combines `body`, whose `core` terms are the inputs, over their axes beyond the result's."""
+
+    combine: str
+    body: Formula
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A matrix product or convolution: data [batch, rows, K] by weights [batch, taps, K, N].
+
+    There are `batch` batch axes, and the last row axes are slid along by `windows`. If these reach past the
+    data, a third input holds the padding's value K times.
+    """
+
+    batch: int
+    windows: tuple[Window, ...]
+    depth: int
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A pool or depthwise convolution of data [batch, space, C]. Padding is left out of the result.
+
+    Optional inputs are weights [taps, C], and then a zero point to subtract from the data.
+    """
+
+    combine: str
+    windows: tuple[Window, ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The positions of the largest or smallest elements of each row, in order. It takes no formula."""
+
+    largest: bool
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Multiplies the first state by the weights of `gates`, and gives each state in turn by its update.
+
+    The updates' `core` terms are the products of all gates, then the states, then the operands.
+    """
+
+    gates: tuple[int, ...]
+    updates: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Gives the states [1 + steps * stages, states, batch, H] before and after each stage of each step.
+
+    Inputs are weights [gates, H, H], first states, and operands [steps, batch, H]. It takes no formula.
+    """
+
+    stages: tuple[Stage, ...]
+
+
+@dataclass(frozen=True)
+class WinogradInput:
+    """Transforms overlapping tiles of data [batch, H, W, C] to [points, points, batch, rows, columns, C].
+
+    A second input holds the padding's value C times, if that is not 0.
+    """
+
+    tile: int
+    windows: tuple[Window, ...]
+
+
+@dataclass(frozen=True)
+class WinogradWeights:
+    """Transforms packed int8 weights [3, 3, …] to int16 ones [4, 4, …]."""
+
+
+@dataclass(frozen=True)
+class WinogradOutput:
+    """Transforms products [points, points, batch, rows, columns, N] back to [batch, H, W, N]."""
+
+    tile: int
+
+
+@dataclass(frozen=True)
+class WinogradBands:
+    """Both transforms and the products between them, for a few tiles at a time.
+
+    The inputs are the transformed weights, then those of a `WinogradInput`.
+    """
+
+    tile: int
+    windows: tuple[Window, ...]
+
+
+Core = (
+    Pointwise
+    | Assembly
+    | Reduction
+    | Contraction
+    | Stencil
+    | Selection
+    | Recurrence
+    | WinogradInput
+    | WinogradWeights
+    | WinogradOutput
+    | WinogradBands
+)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Runs `core` on `inputs`, and stores `formula` of each result in `out`.
+
+    The formula's views have the shape of `out`, which is the whole of its buffer. `schedule` is empty until
+    the kernel is scheduled, which may also repack its inputs.
+    """
+
+    core: Core
+    inputs: tuple[View, ...]
+    formula: Formula
+    out: View
+    schedule: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(view.buffer for view in (*self.inputs, *views_of(self.formula))))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer]
+
+    @property
+    def steps(self) -> int:
+        """How many elements the core combines into each result."""
+        match self.core:
+            case Contraction(windows=windows, depth=depth):
+                return depth * prod(window.kernel for window in windows)
+            case Stencil(windows=windows):
+                return prod(window.kernel for window in windows)
+            case Reduction():
+                return prod(self.inputs[0].shape[self.out.rank :])
+            case Recurrence():
+                return self.inputs[0].size // self.out.shape[-1]
+        return 1
+
+    def outer_views(self) -> list[View]:
+        """The views that are indexed like the result."""
+        return [*views_of(self.formula), self.out]
+
+    def with_outer_views(self, views: Sequence[View]) -> "Kernel":
+        return replace(self, formula=with_views(self.formula, views[:-1]), out=views[-1])
+
+    def with_buffers(self, change: Callable[[Buffer], Buffer]) -> "Kernel":
+        def moved(views: Sequence[View]) -> tuple[View, ...]:
+            return tuple(replace(view, buffer=change(view.buffer)) for view in views)
+
+        return replace(self, inputs=moved(self.inputs)).with_outer_views(moved(self.outer_views()))
+
+    def anonymous(self) -> "Kernel":
+        """The kernel with its buffers numbered as its arguments, so that equal structures compare equal."""
+        numbers = {buffer: number for number, buffer in enumerate(self.reads + self.writes)}
+        return self.with_buffers(lambda buffer: replace(buffer, number=numbers[buffer]))
+
+
+@dataclass(frozen=True, eq=False)
+class FallbackKernel:
+    """An operator that has no rule here, as TVM's own TIR `function` of row-major tensors."""
+
+    name: str
+    function: Any
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in self.inputs]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.outputs]

@@ -1,0 +1,53 @@
+"""The matrices of Winograd's transforms, and the layout of the tiles that its kernels exchange."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from modelbuild_compiler.ir import formula
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.kernel import Contraction, Kernel
+from modelbuild_compiler.ir.view import Buffer, View
+from modelbuild_compiler.target.processor import CACHE_LINE
+
+#: Where the polynomials are evaluated, beside infinity. These lose fewer digits than 0, ±1, ±2.
+POINTS = {2: ("0", "1", "-1"), 4: ("0", "3/4", "-3/4", "3/2", "-3/2")}
+#: The type of the products, by that of the data.
+SUMS = {"float32": "float32", "int16": "int32"}
+
+Matrix = list[list[float]]
+
+
+@cache
+def matrices(tile: int) -> tuple[Matrix, Matrix, Matrix]:
+    """Toom and Cook's construction of the transforms of the data, of the weights, and back."""
+    points = [float(Fraction(point)) for point in POINTS[tile]]
+    others = [[q for q in points if q != p] for p in points]
+    data = [[*np.poly(roots)[::-1].tolist(), 0.0] for roots in others] + [np.poly(points)[::-1].tolist()]
+    weights = [
+        [p**n / prod(p - q for q in roots) for n in range(3)] for p, roots in zip(points, others, strict=True)
+    ]
+    back = [[*(p**n for p in points), float(n == tile - 1)] for n in range(tile)]
+    return data, [*weights, [0.0, 0.0, 1.0]], back
+
+
+def plain(dtype: str) -> formula.Formula:
+    return formula.core(dtype).formula()
+
+
+def planes(number: int, shape: Sequence[int], dtype: str) -> View:
+    """A matrix for each point, an odd number of cache lines apart so that they fall in different sets."""
+    line, size = CACHE_LINE // np.dtype(dtype).itemsize, prod(shape[2:])
+    spaced = (*shape[:2], (ceil_div(size, line) | 1) * line)
+    return (
+        View.dense(Buffer(number, prod(spaced), dtype, False), spaced).slice(2, 0, size).split(2, *shape[2:])
+    )
+
+
+def band_product(tile: int, band: int, data: View, weights: View, columns: int) -> Kernel:
+    tiles = planes(-1, (tile + 2, tile + 2, band, data.shape[-1]), data.dtype)
+    products = planes(-2, (tile + 2, tile + 2, band, columns), SUMS[data.dtype])
+    return Kernel(Contraction(2, (), data.shape[-1]), (tiles, weights), plain(products.dtype), products)

@@ -1,0 +1,52 @@
+"""What a schedule rule is given, and how it asks for the decisions that tuning may overrule."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from modelbuild_compiler.ir.formula import cost
+from modelbuild_compiler.ir.identity import stored_decision
+from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.target.processor import Processor
+
+#: Answers a named decision with one of its options. The third argument is the rule's answer.
+Chooser = Callable[[str, tuple[int, ...], int], int]
+
+#: Waking the other threads takes about as long as this many vector instructions.
+PARALLEL_WORK = 12_000
+#: What moving a vector between the caches and the registers costs, in instructions.
+_MEMORY_COST = 8
+
+
+def by_rule(name: str, options: tuple[int, ...], default: int) -> int:
+    return default
+
+
+@dataclass(frozen=True)
+class Scheduling:
+    """Kernels that a rule adds to `program`, such as those that pack weights, run before its own."""
+
+    program: Program
+    processor: Processor
+    chooser: Chooser
+
+    def choose(self, name: str, options: Iterable[int], default: int) -> int:
+        offered = tuple(sorted({*options, default}))
+        return self.chooser(stored_decision(name), offered, default) if len(offered) > 1 else default
+
+    def parallel(self, kernel: Kernel) -> int:
+        """Whether to use more than one thread. Only near the threshold is that worth measuring."""
+        instructions = work(kernel) // self.processor.lanes
+        if self.processor.cores == 1:
+            return 0
+        uncertain = PARALLEL_WORK // 8 < instructions < PARALLEL_WORK * 8
+        return self.choose("parallel", (0, 1) if uncertain else (), int(instructions >= PARALLEL_WORK))
+
+
+def work(kernel: Kernel) -> int:
+    """Roughly, the operations on single elements in one call."""
+    return kernel.out.size * (kernel.steps + cost(kernel.formula) + _MEMORY_COST)
+
+
+def scheduled(kernel: Kernel, **decisions: int) -> Kernel:
+    return replace(kernel, schedule=tuple(decisions.items()))

@@ -1,0 +1,113 @@
+"""The register tile, the blocking and the packed weights of a matrix product or convolution."""
+
+from dataclasses import replace
+from math import gcd, prod
+
+from modelbuild_compiler.ir.extents import ceil_div, divisors
+from modelbuild_compiler.ir.formula import cost
+from modelbuild_compiler.ir.kernel import Contraction, Kernel
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.target.dot import dot_for
+
+#: Each row of a tile needs an address register.
+_MOST_ROWS = 12
+#: Fewer independent sums than this leave the multipliers waiting for their own results.
+_SUMS_IN_FLIGHT = 8
+
+
+def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
+    assert isinstance(kernel.core, Contraction)
+    data, weights, *padding = kernel.inputs
+    processor = scheduling.processor
+    reduction_lanes = _reduction_lanes(kernel, scheduling)
+    step = dot_for(data.dtype, weights.dtype, processor, reduction_lanes)
+    height, width = prod(kernel.out.shape[kernel.core.batch : -1]), kernel.out.shape[-1]
+    needed = ceil_div(width, step.lanes)
+    vector_bytes = kernel.steps * step.lanes * weights.itemsize
+
+    def row_options(vectors: int) -> range:
+        most = min(height, _MOST_ROWS, (step.registers - vectors - 1) // vectors)
+        return range(ceil_div(most, 2), most + 1)
+
+    def time(vectors: int, rows: int) -> float:
+        panels = [vectors] * (needed // vectors) + [needed % vectors] * (needed % vectors > 0)
+        each = sum(max(rows * n, _SUMS_IN_FLIGHT) + 0.3 * rows + 0.5 * n for n in panels)
+        spills = vectors * vector_bytes > processor.cache_bytes and height > rows
+        return ceil_div(height, rows) * each * (1.1 if spills else 1) * (1.02 if needed % vectors else 1)
+
+    def best_rows(vectors: int) -> int:
+        return min(row_options(vectors), key=lambda rows: time(vectors, rows))
+
+    widths = [n for n in (1, 2, 3, 4, 5, 6, 8) if n <= needed and (step.registers - 1) // n > min(height, 3)]
+    vectors = scheduling.choose("vectors", widths, min(widths, key=lambda n: time(n, best_rows(n))))
+    rows = scheduling.choose("rows", row_options(vectors), best_rows(vectors))
+
+    # A block of tiles meets every panel before the next block starts, so its data has to stay in cache.
+    tiles, cores = ceil_div(height, rows), processor.cores
+    data_bytes = prod(data.shape[kernel.core.batch :]) * data.itemsize
+    blocks = ceil_div(data_bytes, processor.cache_bytes // 2)
+    if needed * vector_bytes <= processor.cache_bytes // 2:
+        blocks = ceil_div(blocks, cores) * cores
+    options = (
+        {min(tiles, n) for n in (1, cores, 2 * cores, 4 * cores, 16 * cores, tiles)}
+        if needed > vectors
+        else ()
+    )
+    blocks = scheduling.choose("blocks", options, min(tiles, blocks) if needed > vectors else 1)
+
+    panels = ceil_div(needed, vectors) * prod(weights.distinct().shape[: kernel.core.batch])
+    cold = weights.buffer.static and tiles > 1 and panels > 1
+    prefetch = scheduling.choose(
+        "prefetch", (0, 1) if cold else (), int(cold and panels * vectors * vector_bytes > 128 << 10)
+    )
+    unroll = scheduling.choose("unroll", divisors(kernel.core.depth // step.group, 4), 1)
+    short = kernel.steps // step.group < 64 and cost(kernel.formula) < 12
+    inline = scheduling.choose("inline", (0, 1), int(short))
+    parallel = scheduling.parallel(kernel)
+
+    packed = _pack(scheduling.program, weights, vectors * step.lanes, step.group, kernel.core.batch)
+    kernel = replace(kernel, inputs=(data, packed, *padding))
+    return scheduled(
+        kernel,
+        reduction_lanes=reduction_lanes,
+        vectors=vectors,
+        rows=rows,
+        blocks=blocks,
+        prefetch=prefetch,
+        unroll=unroll,
+        inline=inline,
+        parallel=parallel,
+    )
+
+
+def _reduction_lanes(kernel: Kernel, scheduling: Scheduling) -> int:
+    """The lanes of a reduction-vectorized product, whose vectors lie along K. 0 lays them across columns.
+
+    Few columns would leave most lanes idle. Along K none are, but each sum's lanes must be added up.
+    """
+    assert isinstance(kernel.core, Contraction)
+    data, weights, *_ = kernel.inputs
+    step, columns = dot_for(data.dtype, weights.dtype, scheduling.processor), kernel.out.shape[-1]
+    lanes = gcd(kernel.core.depth, step.lanes)
+    if step.name != "fma" or lanes < 4 or columns >= 2 * step.lanes or columns == step.lanes:
+        return 0
+    along = 1.1 * columns * (kernel.steps / lanes + 6) + ceil_div(columns, 4) * cost(kernel.formula)
+    across = ceil_div(columns, step.lanes) * (kernel.steps + cost(kernel.formula))
+    return scheduling.choose(
+        "reduction_lanes", (0, lanes) if along < 2 * across else (), lanes if along < across else 0
+    )
+
+
+def _pack(program: Program, weights: View, width: int, group: int, batch: int) -> View:
+    """[batch, taps, K, N] becomes [batch, N / width, taps, K / group, width, group]."""
+    shared = weights
+    for axis in range(batch):
+        shared = shared.slice(axis, 0, 1) if shared.strides[axis] == 0 else shared
+    padded = program.pad_end(shared, -1, width)
+    *_, depth, columns = padded.shape
+    last = padded.rank - 1
+    parts = padded.split(last, columns // width, width).split(last - 1, depth // group, group)
+    packed = program.dense(parts.move(last, -1).move(last, batch))
+    return packed.broadcast((*weights.shape[:batch], *packed.shape[batch:]))

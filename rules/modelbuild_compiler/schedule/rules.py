@@ -1,0 +1,40 @@
+"""Which rule schedules each kind of kernel."""
+
+from collections.abc import Callable
+
+from modelbuild_compiler.ir import kernel as cores
+from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.schedule import (
+    pointwise,
+    recurrence,
+    reduction,
+    stencil,
+    winograd,
+)
+from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule
+from modelbuild_compiler.target.processor import Processor
+
+_SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
+    cores.Pointwise: pointwise.schedule,
+    cores.Assembly: pointwise.schedule,
+    cores.Reduction: reduction.schedule,
+    cores.Stencil: stencil.schedule,
+    cores.Selection: pointwise.schedule,
+    cores.Recurrence: recurrence.schedule,
+    cores.Contraction: winograd.schedule,
+    cores.WinogradInput: pointwise.schedule,
+}
+
+
+def append_scheduled(program: Program, kernel: Kernel, processor: Processor, chooser: Chooser) -> None:
+    """Appends the kernel as `chooser` decides, after any that prepare its inputs."""
+    start = len(program.kernels)
+    result = _SCHEDULE[type(kernel.core)](kernel, Scheduling(program, processor, chooser))
+    helpers, program.kernels[start:] = program.kernels[start:], []
+    for helper in helpers:
+        if isinstance(helper, Kernel) and not helper.schedule:
+            append_scheduled(program, helper, processor, by_rule)
+        else:
+            program.kernels.append(helper)
+    program.kernels.append(result)

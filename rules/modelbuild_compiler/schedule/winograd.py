@@ -1,0 +1,144 @@
+"""Winograd's 3x3 convolution: F(2x2) needs 2.25 times fewer multiplications, and F(4x4) 4 times fewer.
+
+It is three kernels: transform tiles of the data, multiply by the transformed weights in one matrix product
+for each point of a tile, and transform back. Where the transformed tiles would overflow the cache, one kernel
+takes a band of tiles at a time through all three.
+
+8-bit data that the processor has to widen to 16 bits anyway takes F(2x2), which is exact in integers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.kernel import (
+    Contraction,
+    Kernel,
+    WinogradBands,
+    WinogradInput,
+    WinogradOutput,
+    WinogradWeights,
+)
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.ir.winograd import POINTS, SUMS, band_product, matrices, plain, planes
+from modelbuild_compiler.schedule import contraction
+from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.target.processor import Processor
+
+#: With fewer channels, the transforms cost more than the products save.
+_FEWEST_CHANNELS = 16
+#: With fewer tiles, each transformed weight is used too seldom to repay reading it, and storing it.
+_FEWEST_TILES = 32
+#: What transforming one element costs, in multiply-adds.
+_TRANSFORM_COST = 20
+#: Integer weights are transformed in every call, which costs as much as this many more tiles.
+_WIDENING_COST = 24
+#: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
+_MOST_INTEGER_CHANNELS = (1 << 31) // (4 * 9 * 255 * 128)
+
+
+def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
+    """Schedules a contraction, by way of Winograd's transforms if that is chosen."""
+    assert isinstance(kernel.core, Contraction)
+    sizes = _tile_sizes(kernel)
+    tile = scheduling.choose("winograd", (0, *sizes), _best_tile(kernel, sizes)) if sizes else 0
+    if not tile:
+        return contraction.schedule(kernel, scheduling)
+    program, processor, (data, weights, *padding) = scheduling.program, scheduling.processor, kernel.inputs
+    images, height, width, columns = kernel.out.shape
+    depth, grid = data.shape[-1], (images, ceil_div(height, tile), ceil_div(width, tile))
+    if data.dtype == "float32":
+        weights, padding = _transform_weights(program, weights, tile), []
+    parallel = int(processor.cores > 1)
+    bands = [n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= prod(grid)]
+    if band := scheduling.choose("band", (0, *bands), _best_band(kernel, tile, prod(grid), bands, processor)):
+        alone = replace(scheduling, processor=replace(processor, cores=1))
+        product = _product(band_product(tile, band, data, weights, columns), alone, parallel)
+        core, inputs = WinogradBands(tile, kernel.core.windows), (product.inputs[1], data, *padding)
+        decisions = dict(product.schedule) | {"band": band, "parallel": parallel}
+        return scheduled(replace(kernel, core=core, inputs=inputs), **decisions)
+
+    tiles = _allocate(program, (tile + 2, tile + 2, *grid, depth), data.dtype)
+    products = _allocate(program, (tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
+    forth = WinogradInput(tile, kernel.core.windows)
+    program.kernels.append(Kernel(forth, (data, *padding), plain(data.dtype), tiles))
+    product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
+    program.kernels.append(_product(product, scheduling, parallel))
+    return scheduled(replace(kernel, core=WinogradOutput(tile), inputs=(products,)), parallel=parallel)
+
+
+def _product(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
+    """Transformed int8 weights are 3.6 times as large, so they are stored packed but not yet transformed."""
+    kernel = contraction.schedule(kernel, scheduling)
+    tiles, packed = kernel.inputs
+    if packed.dtype != "int8":
+        return kernel
+    widened = _allocate(scheduling.program, (*tiles.shape[:2], *packed.shape[2:]), tiles.dtype)
+    widening = Kernel(WinogradWeights(), (packed,), plain(tiles.dtype), widened)
+    scheduling.program.kernels.append(scheduled(widening, parallel=parallel))
+    return replace(kernel, inputs=(tiles, widened))
+
+
+def _allocate(program: Program, shape: Sequence[int], dtype: str) -> View:
+    return planes(program.allocate(shape, dtype, static=False).buffer.number, shape, dtype)
+
+
+def _best_band(kernel: Kernel, tile: int, count: int, bands: Sequence[int], processor: Processor) -> int:
+    """Bands keep the transformed tiles in cache, at the price of reading the weights once for each."""
+    data, columns, points = kernel.inputs[0], kernel.out.shape[-1], (tile + 2) ** 2
+    pixel_bytes = data.shape[-1] * data.itemsize
+    tile_bytes, weight_bytes = points * (pixel_bytes + 4 * columns), points * pixel_bytes * columns
+
+    def traffic(band: int) -> float:
+        if not band:
+            return weight_bytes + 4 * count * tile_bytes
+        cached = weight_bytes + band * tile_bytes <= processor.cache_bytes
+        tasks = ceil_div(ceil_div(count, band), processor.cores) * processor.cores
+        # A tile that the last band repeats, or that a thread waits for, is like reading a share of them.
+        return (processor.cores if cached else tasks) * weight_bytes + (
+            tasks * band - count
+        ) * weight_bytes / 4
+
+    return min([0, *(n for n in bands if n >= 12 and n * tile_bytes <= processor.cache_bytes)], key=traffic)
+
+
+def _tile_sizes(kernel: Kernel) -> list[int]:
+    assert isinstance(kernel.core, Contraction)
+    data, weights, *_ = kernel.inputs
+    if (
+        [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] != [(3, 1, 1)] * 2
+        or kernel.core.batch
+        or not weights.buffer.static
+        or kernel.out.buffer.static
+        or min(weights.shape[-2:]) < _FEWEST_CHANNELS
+    ):
+        return []
+    if (data.dtype, weights.dtype) == ("int16", "int8"):
+        return [2] if kernel.core.depth <= _MOST_INTEGER_CHANNELS else []
+    return list(POINTS) if data.dtype == weights.dtype == "float32" else []
+
+
+def _best_tile(kernel: Kernel, sizes: Sequence[int]) -> int:
+    images, height, width, columns = kernel.out.shape
+    depth, widening = kernel.inputs[0].shape[-1], _WIDENING_COST * (kernel.inputs[1].dtype == "int8")
+    costs = {0: kernel.out.size * kernel.steps}
+    for tile in sizes:
+        tiles = images * ceil_div(height, tile) * ceil_div(width, tile)
+        if tiles >= _FEWEST_TILES:
+            each = (tiles + widening) * depth * columns + tiles * _TRANSFORM_COST * (depth + columns)
+            costs[tile] = (tile + 2) ** 2 * each
+    return min(costs, key=costs.__getitem__)
+
+
+def _transform_weights(program: Program, weights: View, tile: int) -> View:
+    matrix = program.constant(np.array(matrices(tile)[1], "float32"))
+    weights = program.dense(weights)
+    for axis in (0, 1):
+        taps = [weights.slice(axis, n, 1) for n in range(3)]
+        factors = [matrix.slice(1, n, 1).splice(1, 2, [1] * (3 - axis)) for n in range(3)]
+        weights = program.compute(lambda a, b, c, x, y, z: a * x + b * y + c * z, *taps, *factors)
+    return weights

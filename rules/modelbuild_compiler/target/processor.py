@@ -1,0 +1,39 @@
+"""The few facts about a machine's processor that schedule rules go by."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from modelbuild_compiler.target.llvm import enabled_features
+from modelbuild_compiler.target.machine import Machine
+
+#: In bytes.
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Processor:
+    """`integer_dot` names the way that 8-bit products are summed: see `dot`."""
+
+    vector_bytes: int
+    registers: int
+    cores: int
+    integer_dot: str
+    #: What one core can count on keeping in its second-level cache.
+    cache_bytes: int
+
+    @property
+    def lanes(self) -> int:
+        """Of 32 bits."""
+        return self.vector_bytes // 4
+
+
+@cache
+def processor_of(machine: Machine) -> Processor:
+    features = enabled_features(machine)
+    if machine.triple.startswith("aarch64"):
+        return Processor(16, 32, machine.cores, "sdot" if "dotprod" in features else "smlal", 256 << 10)
+    if "avx512bw" in features:
+        return Processor(64, 32, machine.cores, "vnni" if "avx512vnni" in features else "pmaddwd", 768 << 10)
+    if "avx2" in features:
+        return Processor(32, 16, machine.cores, "vnni" if "avxvnni" in features else "pmaddwd", 384 << 10)
+    return Processor(16, 16, machine.cores, "pmaddwd", 192 << 10)

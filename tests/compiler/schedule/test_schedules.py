@@ -1,0 +1,60 @@
+"""Any schedule that tuning may choose gives the right results, and a record applies only to its own code."""
+
+import json
+
+import pytest
+
+from compiler import cases
+from compiler.graphs import Graph, platform
+from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
+from modelbuild_rules.shared.devices.resolve import machine_for
+
+
+def kernels_in(graph):
+    return tunable_kernels(split_model(graph.model()).graph, machine_for(platform("host")), {})
+
+
+def record_for(kernel, chooser):
+    decisions = kernel.decide(chooser)
+    return {"decisions": decisions, "code": kernel.code(decisions), "rule": kernel.rule_code()}
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_random_schedules(tmp_path, seed):
+    graph = Graph(2 * cases.SEED + seed)
+    for add in [cases.convolution] * 3 + [cases.quantized_convolution, cases.pool, cases.matmul]:
+        add(graph)
+    cases.recurrent(graph, "GRU")
+    x = graph.op("Conv", graph.input(2, 20, 15, 18), graph.weight(70, 20, 3, 3, scale=0.1), pads=[1] * 4)
+    graph.check(graph.op("Softmax", x, axis=1))
+    records = {
+        kernel.id: record_for(kernel, lambda name, options, default: graph.pick(*options))
+        for kernel in kernels_in(graph)
+    }
+    manifest, warnings = graph.verify(tmp_path, schedules=records)
+    assert (manifest.kernels_tuned, warnings) == (manifest.kernels, [])
+
+
+def test_a_kernel_is_known_by_its_structure_and_travels_as_json():
+    def kernel(seed, columns):
+        graph = Graph(seed)
+        graph.check(graph.op("LeakyRelu", graph.op("MatMul", graph.input(8, 8), graph.weight(8, columns))))
+        return kernels_in(graph)[0]
+
+    first = kernel(0, 32)
+    assert first.id == kernel(1, 32).id != kernel(0, 48).id
+    assert TunableKernel.from_json(json.loads(json.dumps(first.to_json())), first.machine) == first
+
+
+@pytest.mark.parametrize(
+    "damage", [{"code": "0"}, {"rule": "0"}, {"decisions": {"rows": 10**6}}, {"decisions": None}]
+)
+def test_a_record_that_does_not_fit_is_reported_and_not_used(tmp_path, damage):
+    graph = Graph()
+    graph.check(graph.op("MatMul", graph.input(8, 8), graph.weight(8, 32)))
+    (kernel,) = kernels_in(graph)
+    record = record_for(kernel, lambda name, options, default: options[0]) | damage
+    manifest, (warning,) = graph.verify(tmp_path, schedules={kernel.id: record})
+    assert manifest.kernels_tuned == 0
+    assert "Tune again" in warning
