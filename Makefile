@@ -10,6 +10,10 @@ demo: .venv/installed
 test: .venv/installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.venv/tools/bin" $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -ra
 
+# The engine's tests, and one tiny model from its checkpoint to a library.
+test-quick: .venv/installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 -m 'not slow' tests/project/test_tiny_model.py tests/modelbuild
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

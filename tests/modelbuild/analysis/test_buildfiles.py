@@ -108,6 +108,7 @@ def test_a_source_that_goes_missing_is_blamed_on_its_line(pipeline):
     assert "buildfile.toml:7: " in pipeline.build("//...", code=2).stderr
 
 
+@pytest.mark.slow
 def test_limits_are_refused(workspace):
     workspace.write("buildfile.toml", b"#" * 16_000_001)
     assert "limit of 16 MB" in workspace.build("//...", code=2).stderr
@@ -121,6 +122,7 @@ def test_limits_are_refused(workspace):
     assert "not UTF-8" in workspace.build("//...", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_chain_ten_thousand_deep_builds(workspace):
     # The links have equal keys, so this costs two runs and not 10,000.
     workspace.write("f", "x")

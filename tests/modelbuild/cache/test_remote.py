@@ -73,6 +73,7 @@ def files(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_fresh_clone_runs_nothing_and_downloads_only_what_it_asked_for(pipeline, tmp_path, s3_port):
     env = {**s3_environment(s3_port), "MODELBUILD_REMOTE_CACHE": "s3://builds/team"}
     Records(str(pipeline.cache), "schedules", None).add("kernel", {"tile": 4})
@@ -99,6 +100,7 @@ def test_a_fresh_clone_runs_nothing_and_downloads_only_what_it_asked_for(pipelin
         (f"s3://{KEY}:in-the-url@builds/x", SECRET),
     ],
 )
+@pytest.mark.slow
 def test_a_store_that_refuses_costs_one_warning_and_no_secret(pipeline, s3_port, url, secret):
     outcome = pipeline.build("//...", "--remote-cache", url, env=s3_environment(s3_port, secret))
     assert len(outcome.built) == 3 and len(warnings(outcome)) == 1
@@ -107,6 +109,7 @@ def test_a_store_that_refuses_costs_one_warning_and_no_secret(pipeline, s3_port,
         assert secret.encode() not in text and b"in-the-url" not in text
 
 
+@pytest.mark.slow
 def test_a_store_that_never_answers_is_given_up(pipeline):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {**s3_environment(silent.getsockname()[1]), "MODELBUILD_REMOTE_TIMEOUT": "1"}

@@ -66,6 +66,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_sigkill_at_a_hundred_seeded_points(pipeline, tmp_path):
     counter = tmp_path / "counter"
     pipeline.write(tmp_path / "killer/sitecustomize.py", KILLER)
@@ -151,6 +152,7 @@ def test_an_action_past_its_timeout(workspace, tmp_path):
     assert workspace.outputs() == {"gated/result": b"old"}
 
 
+@pytest.mark.slow
 def test_eight_builds_at_once_run_each_action_once(pipeline, tmp_path):
     runs = gated(pipeline, tmp_path)
     places = [pipeline] * 4 + [pipeline.copy(tmp_path / f"copy{i}", pipeline.cache) for i in range(4)]

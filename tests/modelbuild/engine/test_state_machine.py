@@ -5,11 +5,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from harness import Workspace
+
+pytestmark = pytest.mark.slow
 
 FILES = st.sampled_from(["a.txt", "b.txt", "c.txt"])
 TEXTS = st.sampled_from(["x\n", "y\n", "X\n", "x\ny\n"])

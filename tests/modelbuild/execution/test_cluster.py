@@ -9,6 +9,8 @@ from distributed import Client
 
 from harness import QUIET_TOOLS, finish, free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 RULES = """
     from modelbuild.api import Rule, Sources, Step
 
