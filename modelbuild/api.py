@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Step,
         UserCode,
     )
+    from modelbuild.core.views import MetricColumn, MetricCurves
     from modelbuild.execution.workers.context import Context
 
 __all__ = [
@@ -38,6 +39,8 @@ __all__ = [
     "Inherited",
     "Input",
     "MachineError",
+    "MetricColumn",
+    "MetricCurves",
     "Needs",
     "Output",
     "Planning",
@@ -65,7 +68,7 @@ _HOMES = {
     "Records": ["cache.records"],
     "Session": ["cli.session"],
 }
-_LIGHTEST_FIRST = ["core.errors", "core.steps", "core.attributes", "core.rule"]
+_LIGHTEST_FIRST = ["core.errors", "core.steps", "core.views", "core.attributes", "core.rule"]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from modelbuild.core.errors import MachineError, UsageError
 from modelbuild.core.rule import Rule, Section
+from modelbuild.core.views import MetricView
 from modelbuild.inputs.usercode import load_module
 
 ENTRY_POINTS = "modelbuild.rules"
@@ -44,6 +45,14 @@ class Registry:
             sys.path[:] = search_path
         if not self._add(vars(module).items(), path):
             raise UsageError(f'{path} defines no rule: a subclass of modelbuild.api.Rule with rule = "name"')
+
+    def metric_views(self) -> list[MetricView]:
+        """One for each metric: that of the first rule to declare it."""
+        views: dict[str, MetricView] = {}
+        for rule in self.rules.values():
+            for view in rule.metric_views:
+                views.setdefault(view.metric, view)
+        return list(views.values())
 
     def _add(self, namespace: Iterable[tuple[str, Any]], home: str) -> bool:
         found = False

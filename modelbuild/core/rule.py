@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from modelbuild.core.attributes import Env, Place, PythonRef, SourceList, parse_dep
 from modelbuild.core.errors import BadAttribute, UsageError
 from modelbuild.core.steps import Dep, Input, Source, Sources, Step, UserCode
+from modelbuild.core.views import MetricView
 
 
 class Attributes(BaseModel):
@@ -65,6 +66,8 @@ class Rule(Attributes):
     provides: ClassVar[str] = "files"
     #: An attribute that may hold a list, to make one target per item.
     fan_out: ClassVar[str | None] = None
+    #: How `modelbuild report` shows the metrics that it reports.
+    metric_views: ClassVar[Sequence[MetricView]] = ()
 
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Seconds after which any one of the target's actions is ended."""

@@ -92,22 +92,21 @@ def timeline(spans: Sequence[Span]) -> str:
     return _svg(left + width + 30, bottom + 22, "timeline", parts)
 
 
-def curves(series: Mapping[str, Sequence[Sequence[float]]]) -> str:
-    """Each series is [trial, best seconds so far] pairs, drawn as a share of its first."""
+def curves(series: Mapping[str, Sequence[Sequence[float]]], unit: str) -> str:
+    """Each series is [x, seconds] pairs, drawn as a share of its first."""
     figures = []
     for name, points in series.items():
         if not points or not points[0][1]:
             continue
-        first, (trials, best) = points[0][1], points[-1]
+        first, (last, best) = points[0][1], points[-1]
         steps = " ".join(
-            f"H{36 + 190 * trial / max(trials, 1):.1f} V{78 - 70 * seconds / first:.1f}"
-            for trial, seconds in points
+            f"H{36 + 190 * x / max(last, 1):.1f} V{78 - 70 * seconds / first:.1f}" for x, seconds in points
         )
         parts = [
             '<path class="grid" d="M36,8 H226 M36,43 H226 M36,78 H226"/>',
             *(_text(32, y, share, "faint end") for y, share in ((12, "100%"), (47, "50%"), (82, "0"))),
             f'<path class="curve" d="M36,8 {steps}"/>',
-            _text(226, 94, f"{trials:g} trials", "faint end"),
+            _text(226, 94, f"{last:g} {unit}", "faint end"),
         ]
         caption = f"{escape(name)}<br><span>{first * 1e6:.3g} µs → {best * 1e6:.3g} µs</span>"
         figures.append(f"<figure>{_svg(230, 98, name, parts)}<figcaption>{caption}</figcaption></figure>")

@@ -7,20 +7,10 @@ from typing import Any, NamedTuple
 
 from modelbuild.core.plans import Digest, Graph
 from modelbuild.core.sizes import show_size
+from modelbuild.core.views import MetricColumn, MetricCurves, MetricView
 from modelbuild.engine.build import Build
 from modelbuild.engine.history import History, Past
 from modelbuild.engine.targets import Target
-
-#: The metrics that have a column. A rule gets them shown by reporting these names.
-_COLUMNS = {
-    "max_abs_error": "max error",
-    "cosine": "cosine",
-    "accuracy": "accuracy",
-    "latency_ms": "latency (ms)",
-    "one_core_ms": "on one core (ms)",
-    "reference_one_core_ms": "stage before (ms)",
-    "verified": "verified",
-}
 
 
 class Row(NamedTuple):
@@ -54,28 +44,47 @@ class Facts(NamedTuple):
     #: Of the latest build in which any of these targets ran, and when that began.
     spans: list[Span]
     began: float
+    views: Sequence[MetricView]
 
     def summary(self) -> str:
         statuses = [row.status for row in self.rows]
         return ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
 
+    def columns(self) -> list[MetricColumn]:
+        """Those that any target fills."""
+        return [
+            view
+            for view in self.views
+            if isinstance(view, MetricColumn) and any(view.metric in row.metrics for row in self.rows)
+        ]
+
+    def curves(self) -> list[tuple[Row, MetricCurves]]:
+        return [
+            (row, view)
+            for row in self.rows
+            for view in self.views
+            if isinstance(view, MetricCurves) and row.metrics.get(view.metric)
+        ]
+
     def stages(self) -> tuple[list[str], list[list[str]]]:
-        """The headings and cells of the table of sizes, errors and latencies."""
-        names = [name for name in _COLUMNS if any(name in row.metrics for row in self.rows)]
+        """The headings and cells of the table of sizes and metrics."""
+        columns = self.columns()
         cells = [
             [
                 row.label,
                 row.rule,
                 row.device,
                 "" if row.size is None else show_size(row.size),
-                *(_shown(row.metrics.get(name)) for name in names),
+                *(_shown(row.metrics.get(column.metric)) for column in columns),
             ]
             for row in self.rows
         ]
-        return ["target", "rule", "device", "size", *(_COLUMNS[name] for name in names)], cells
+        return ["target", "rule", "device", "size", *(column.heading for column in columns)], cells
 
 
-def gather(request: Sequence[str], graph: Graph, build: Build, history: History) -> Facts:
+def gather(
+    request: Sequence[str], graph: Graph, build: Build, history: History, views: Sequence[MetricView]
+) -> Facts:
     """`build` is a dry run of the graph."""
     began, _ = history.last_build() or (0.0, [])
     pasts = {label: past for label in build.targets if (past := history.of(label))}
@@ -87,7 +96,7 @@ def gather(request: Sequence[str], graph: Graph, build: Build, history: History)
         if past["build"] == latest
         for step, (start, end) in _runs(past).items()
     ]
-    return Facts(request, graph, rows, _with_critical_path(spans, graph), latest)
+    return Facts(request, graph, rows, _with_critical_path(spans, graph), latest, views)
 
 
 def _runs(past: Past) -> dict[str, list[float]]:

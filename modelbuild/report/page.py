@@ -37,9 +37,8 @@ def _sections(facts: Facts) -> Iterator[str]:
         yield f'<div class="scroll">{charts.dependency_graph(facts.graph, facts.rows)}</div>'
     else:
         yield f"<p>Graphs of over {_MAX_DRAWN} targets are not drawn. Use <code>modelbuild graph</code>.</p>"
-    yield "<h2>Size, error and latency</h2><p>Errors are against the stage before.</p>" + _table(
-        *facts.stages()
-    )
+    notes = " ".join(dict.fromkeys(column.note for column in facts.columns() if column.note))
+    yield f"<h2>Stages</h2><p>{escape(notes)}</p>{_table(*facts.stages())}"
 
     yield "<h2>What ran, and why</h2>"
     ran = [
@@ -59,11 +58,9 @@ def _sections(facts: Facts) -> Iterator[str]:
         yield f"<p>The build of {escape(moment)}. Its critical path, in orange, took {path:.1f} s.</p>"
         yield f'<div class="scroll">{charts.timeline(sorted(longest, key=lambda span: span.start))}</div>'
 
-    for row in facts.rows:
-        if series := row.metrics.get("tuning_curves"):
-            yield f"<h2>Tuning of {escape(row.label)}</h2>"
-            yield "<p>Each kernel's best time so far, as a share of its untuned time.</p>"
-            yield charts.curves(series)
+    for row, view in facts.curves():
+        yield f"<h2>{escape(f'{view.heading} {row.label}')}</h2><p>{escape(view.note)}</p>"
+        yield charts.curves(row.metrics[view.metric], view.unit)
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> str:

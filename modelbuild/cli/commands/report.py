@@ -1,8 +1,9 @@
-"""Write a page on the last build: the graph, what ran and why, a timeline, sizes, errors and latencies."""
+"""Write a page on the last build: the graph, what ran and why, a timeline, sizes and metrics."""
 
 import argparse
 import os
 
+from modelbuild.analysis.graph import Analysis
 from modelbuild.cli.session import Session
 from modelbuild.core.errors import UsageError
 from modelbuild.report.facts import gather
@@ -24,7 +25,8 @@ def run(args: argparse.Namespace, session: Session) -> int:
     request = args.labels or (history.last_build() or (0.0, []))[1]
     if not request:
         raise UsageError("nothing has been built in this workspace yet. Build first, or name a label.")
-    facts = gather(request, *session.dry_run(request), history)
+    views = Analysis(session.workspace, session.observer).registry.metric_views()
+    facts = gather(request, *session.dry_run(request), history, views)
     text = page(facts) if args.format == "html" else markdown(facts)
     if args.output == "-" or (args.output is None and args.format == "markdown"):
         print(text, end="")

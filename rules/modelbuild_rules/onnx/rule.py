@@ -20,6 +20,7 @@ from modelbuild.api import (
     suggest,
 )
 from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
+from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 
 _MODEL_FILES = ("model.onnx", "model.onnx.data")
 
@@ -61,6 +62,7 @@ class Onnx(PythonRule):
 
     rule: ClassVar[str] = "onnx"
     provides: ClassVar[str] = "onnx"
+    metric_views = CHECK_VIEWS
 
     model: PythonName
     """`file.py:callable` or `module:callable` that returns the `torch.nn.Module`."""

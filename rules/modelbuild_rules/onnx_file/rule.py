@@ -8,6 +8,7 @@ from pydantic import Field
 
 from modelbuild.api import Output, Planning, PythonRule, SourcePath, Step
 from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
+from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 
 
 class OnnxFile(PythonRule):
@@ -15,6 +16,7 @@ class OnnxFile(PythonRule):
 
     rule: ClassVar[str] = "onnx_file"
     provides: ClassVar[str] = "onnx"
+    metric_views = CHECK_VIEWS
 
     path: SourcePath
     """The `.onnx` file. Its external data, if any, lies where the file says."""

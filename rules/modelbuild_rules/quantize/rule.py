@@ -7,6 +7,7 @@ from pydantic import Field
 
 from modelbuild.api import BadAttribute, Dep, Input, Needs, Output, Planning, PythonRule, Step
 from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
+from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 from modelbuild_rules.shared.devices.table import find_device
 
 
@@ -15,6 +16,7 @@ class Quantize(PythonRule):
 
     rule: ClassVar[str] = "quantize"
     provides: ClassVar[str] = "onnx"
+    metric_views = CHECK_VIEWS
 
     model: Annotated[Dep, Needs("onnx")]
     """An `onnx` or `onnx_file` target in float32."""

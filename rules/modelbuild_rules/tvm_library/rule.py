@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from modelbuild.api import Dep, Input, Needs, Output, Planning, Probe, PythonRule, Source, Step
+from modelbuild.api import Dep, Input, MetricColumn, Needs, Output, Planning, Probe, PythonRule, Source, Step
 from modelbuild_rules.shared.checks.attributes import Check
+from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 from modelbuild_rules.shared.devices.table import find_device
 
 _step = partial(
@@ -26,6 +27,12 @@ class TvmLibrary(PythonRule):
     rule: ClassVar[str] = "tvm_library"
     provides: ClassVar[str] = "library"
     fan_out: ClassVar[str | None] = "device"
+    metric_views = (
+        *CHECK_VIEWS,
+        MetricColumn("one_core_ms", "on one core (ms)"),
+        MetricColumn("reference_one_core_ms", "stage before (ms)"),
+        MetricColumn("verified", "verified"),
+    )
 
     model: Annotated[Dep, Needs("onnx")]
     """An `onnx`, `onnx_file` or `quantize` target."""

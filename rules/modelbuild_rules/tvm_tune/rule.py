@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from modelbuild.api import Dep, Needs, Output, Planning, Rule, Step
+from modelbuild.api import Dep, MetricCurves, Needs, Output, Planning, Rule, Step
 from modelbuild_rules.shared.devices.table import find_device
 from modelbuild_rules.tvm_tune.steps import measuring_step
 
@@ -18,6 +18,14 @@ class TvmTune(Rule):
     rule: ClassVar[str] = "tvm_tune"
     provides: ClassVar[str] = "schedules"
     fan_out: ClassVar[str | None] = "device"
+    metric_views = (
+        MetricCurves(
+            "tuning_curves",
+            "Tuning of",
+            "trials",
+            "Each kernel's best time so far, as a share of its untuned time.",
+        ),
+    )
 
     model: Annotated[Dep, Needs("onnx")]
     """An `onnx`, `onnx_file` or `quantize` target."""
