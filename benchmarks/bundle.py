@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from modelbuild.runtime.manifest import read_manifest
+from modelbuild.runtime.api import read_manifest
 from modelbuild_rules.shared.toolchain.program import emulator_command
 
 REPOSITORY = Path(__file__).resolve().parent.parent

@@ -10,6 +10,7 @@ import torch
 from resnet import resnet18
 
 from modelbuild.runtime import load
+from modelbuild.runtime.api import Device
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.tvm_library.compiling import Recipe, resolve_device
@@ -53,7 +54,7 @@ with torch.no_grad():
         compare(reference.run(None, {"image": batch})[0], model(torch.from_numpy(batch)).numpy())
 
 parts = split_model(path)
-host = resolve_device({"name": "host", "glibc": "2.28"}, {"cpu": probes.host()})
+host = resolve_device(Device("host"), {"cpu": probes.host()})
 Recipe(host, {"batch": 1}).build(parts.graph, parts.values, folder)
 library = load(folder)
 for batch in map(images, (1, 1, 1)):

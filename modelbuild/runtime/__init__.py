@@ -1,6 +1,7 @@
 """Runs a built library: NumPy in, NumPy out. It needs neither the engine, the rules nor torch.
 
-Names load on first use, so that reading `processor` on every build does not import NumPy.
+These names are public, and so are those of `api`, which is for rules. They load on first use, so that
+probing the machine on every build does not import NumPy.
 """
 
 TYPE_CHECKING = False

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from modelbuild.runtime import gpu, processor
+from modelbuild.runtime.device import Device
 from modelbuild.runtime.signature import ModelError, Tensor
 
 VERSION = 1
@@ -18,37 +18,8 @@ _TENSOR_LISTS = ("inputs", "outputs", "parameters", "constants")
 
 
 @dataclass(frozen=True)
-class Platform:
-    """A device with everything resolved."""
-
-    name: str
-    triple: str
-    cpu: str
-    #: LLVM features added to or taken from those of `cpu`.
-    features: tuple[str, ...]
-    cores: int
-    glibc: str
-    #: What a processor must have to run the library, from `processor.INSTRUCTION_SETS`.
-    instruction_sets: tuple[str, ...]
-    #: The GPU's architecture, such as `sm_80`.
-    cuda: str | None = None
-
-    @property
-    def architecture(self) -> str:
-        return self.triple.partition("-")[0]
-
-    def obstacle(self) -> str | None:
-        """Why this machine cannot run the device's code, if it cannot."""
-        if self.architecture != processor.architecture():
-            return f"it is for {self.architecture}, and this machine is {processor.architecture()}"
-        if lacking := sorted(set(self.instruction_sets) - processor.features()):
-            return f"this machine's processor lacks {', '.join(lacking)}"
-        return gpu.obstacle(self.cuda) if self.cuda else None
-
-
-@dataclass(frozen=True)
 class Manifest:
-    device: Platform
+    device: Device
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     #: `embedded` or `separate`.
@@ -112,4 +83,4 @@ def _parse(document: dict[str, Any]) -> Manifest:
     device: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in document["device"].items()
     }
-    return Manifest(**{**document, "device": Platform(**device)})
+    return Manifest(**{**document, "device": Device(**device)})

@@ -6,10 +6,11 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from harness import require
+from modelbuild.runtime.api import Device
 from modelbuild.runtime.torchless import without_torch
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.devices import probes
-from modelbuild_rules.shared.devices.table import BUILT_IN, Device
+from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.libraries.parts import write_parameters
 from modelbuild_rules.shared.toolchain import emulator
 from modelbuild_rules.tvm_library.compiling import Recipe
@@ -21,14 +22,14 @@ with without_torch():
 X86 = "x86_64-linux-gnu"
 DEVICES = {
     **BUILT_IN,
-    "sse2": {"triple": X86, "cpu": "x86-64"},
-    "avx-vnni": {"triple": X86, "cpu": "alderlake"},
-    "avx512-vnni": {"triple": X86, "cpu": "cascadelake"},
+    "sse2": Device("sse2", X86, "x86-64"),
+    "avx-vnni": Device("avx-vnni", X86, "alderlake"),
+    "avx512-vnni": Device("avx512-vnni", X86, "cascadelake"),
 }
 
 
 def platform(name):
-    return resolve_device(Device(name, **DEVICES[name]).argument(), {"cpu": probes.host()})
+    return resolve_device(DEVICES[name], {"cpu": probes.host()})
 
 
 class Graph:

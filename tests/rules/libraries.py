@@ -1,12 +1,14 @@
 """Tiny ONNX models, and libraries built from them without the engine."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from harness import require
 from modelbuild_rules.shared.devices import probes
-from modelbuild_rules.shared.devices.table import BUILT_IN, Device
+from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.toolchain import emulator
 from modelbuild_rules.tvm_library.compiling import Recipe, resolve_device, split_model, write_parameters
 
@@ -61,15 +63,15 @@ def feed_of(count, seed=0):
     return {name: random.standard_normal((count, 8), np.float32) for name in ("input.1", "input.0")}
 
 
-def platform_of(name, **changes):
-    return resolve_device(Device(name, **BUILT_IN[name] | changes).argument(), {"cpu": probes.host()})
+def device_of(name, **changes):
+    return resolve_device(replace(BUILT_IN[name], **changes), {"cpu": probes.host()})
 
 
 def build(model, folder, device="host", *, separate=False, batch=2):
     folder.mkdir(parents=True, exist_ok=True)
     parts = split_model(model)
     dims = {"batch": batch} if batch else {}
-    Recipe(platform_of(device), dims).build(parts.graph, None if separate else parts.values, folder)
+    Recipe(device_of(device), dims).build(parts.graph, None if separate else parts.values, folder)
     if separate:
         write_parameters(parts.values, folder)
     return folder

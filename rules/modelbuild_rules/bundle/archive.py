@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from modelbuild.api import ActionError, Context, UsageError
-from modelbuild.runtime.manifest import is_library
+from modelbuild.runtime.api import is_library
 from modelbuild_rules.bundle.standalone import PROGRAMS, make_standalone
+from modelbuild_rules.bundle.steps import ArchiveResults, BundleArguments
 from modelbuild_rules.shared.libraries.golden import read_terms
 
 _CHECKSUMS = "SHA256SUMS"
@@ -18,10 +19,11 @@ _DEFAULT_EPOCH = 315_532_800
 
 
 def pack(context: Context) -> None:
+    args = BundleArguments.of(context)
     epoch = _epoch(context.env.get("SOURCE_DATE_EPOCH", ""))
     files: dict[str, Path] = {}
     programs: set[str] = set()
-    for label in context.args["targets"]:
+    for label in args.targets:
         place = label.removeprefix("//").replace(":", "/").lstrip("/")
         if place.partition("/")[0] == _CHECKSUMS:
             raise ActionError(f"{label} would take the place of the bundle's own {_CHECKSUMS}. Rename it.")
@@ -41,13 +43,13 @@ def pack(context: Context) -> None:
     checksums = context.scratch / _CHECKSUMS
     checksums.write_bytes(b"".join(_checksum_line(name, files[name]) for name in sorted(files)))
     files[_CHECKSUMS] = checksums
-    name = context.args["name"]
+    name = args.name
     archive = context.out / f"{name}.tar.gz"
     write_archive(
         archive, {f"{name}/{n}": p for n, p in files.items()}, {f"{name}/{n}" for n in programs}, epoch
     )
-    context.metric("bytes", archive.stat().st_size)
-    context.metric("unpacked_bytes", sum(path.stat().st_size for path in files.values()))
+    unpacked = sum(path.stat().st_size for path in files.values())
+    ArchiveResults(bytes=archive.stat().st_size, unpacked_bytes=unpacked).report(context)
 
 
 def write_archive(archive: Path, files: Mapping[str, Path], programs: set[str], epoch: int) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 from urllib.parse import quote
 
 from modelbuild.api import Context
+from modelbuild_rules.bundle.steps import BundleArguments
 
 
 def attest(context: Context) -> None:
-    name, labels = context.args["name"], context.args["targets"]
+    args = BundleArguments.of(context)
+    name, labels = args.name, args.targets
     archive = context.input("archive") / f"{name}.tar.gz"
     with archive.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

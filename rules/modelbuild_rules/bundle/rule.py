@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from modelbuild.api import Dep, Input, Needs, Output, Planning, Provenance, Rule, Step
+from modelbuild_rules.bundle.steps import BundleArguments
 
 
 class Bundle(Rule):
@@ -19,7 +20,7 @@ class Bundle(Rule):
 
     def steps(self, planning: Planning) -> Sequence[Step]:
         labels = sorted({target.label for target in self.targets})
-        args = {"name": planning.name, "targets": labels}
+        args = BundleArguments(name=planning.name, targets=labels).json()
         contents: dict[str, Input] = {label: Dep(label) for label in labels}
         contents |= {f"self-test of {label}": Dep(label, step="check") for label in labels}
         history: dict[str, Input] = {label: Provenance(label) for label in labels}

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from modelbuild.api import ActionError
-from modelbuild.runtime.manifest import MANIFEST_FILE
+from modelbuild.runtime.api import MANIFEST_FILE
 from modelbuild_rules.shared.libraries.golden import Terms
 from modelbuild_rules.shared.toolchain import program, zig
 from modelbuild_rules.shared.toolchain.header import literal

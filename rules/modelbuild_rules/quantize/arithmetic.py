@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_VNNI_FEATURES = {"avx512vnni", "avxvnni"}
-_VNNI_CPUS = {"alderlake", "arrowlake", "cascadelake", "cooperlake", "emeraldrapids", "graniterapids"}
-_VNNI_CPUS |= {"icelake", "lunarlake", "meteorlake", "raptorlake", "rocketlake", "sapphirerapids"}
-_VNNI_CPUS |= {"sierraforest", "tigerlake", "znver4", "znver5"}
+from modelbuild.runtime.api import ARM_LINUX, Device
+
+_VNNI = {"avx512vnni", "avxvnni"}
 
 
 @dataclass(frozen=True)
@@ -25,22 +24,18 @@ class Arithmetic:
 PORTABLE = Arithmetic("uint8", bounded_pairs=True)
 
 
-def arithmetic_for(device: Mapping[str, Any] | None, facts: Mapping[str, Any]) -> Arithmetic:
-    """`device` is a `Device.argument()`, and `facts` are the values of its `probes()`."""
+def arithmetic_for(device: Device | None, facts: Mapping[str, Any]) -> Arithmetic:
+    """`facts` are the values of the device's `code_probes`."""
     if device is None:
         return PORTABLE
-    if device.get("cuda"):
+    if device.cuda:
         return Arithmetic("int8", symmetric=True)
-    if "triple" in device:
-        architecture = device["triple"].partition("-")[0]
-        features = set(_VNNI_FEATURES if device["cpu"].partition("-")[0] in _VNNI_CPUS else ())
-        for signed in device.get("features", ()):
-            if signed[0] == "+":
-                features.add(signed[1:])
-            elif signed.startswith("-avx"):
-                features.clear()
-    else:
-        architecture, features = facts["cpu"]["architecture"], set(facts["cpu"]["features"])
-    if architecture == "aarch64":
+    if device.architecture == ARM_LINUX.architecture:
         return Arithmetic("int8")
-    return Arithmetic("uint8") if features & _VNNI_FEATURES else PORTABLE
+    if device.is_host:
+        instruction_sets = facts["cpu"]["features"]
+    else:
+        from modelbuild_rules.shared.devices.resolve import resolve_device  # It imports all of TVM.
+
+        instruction_sets = resolve_device(device, facts).instruction_sets
+    return Arithmetic("uint8") if _VNNI.intersection(instruction_sets) else PORTABLE

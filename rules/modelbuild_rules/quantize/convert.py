@@ -7,6 +7,7 @@ from modelbuild_rules.quantize.division import Division
 from modelbuild_rules.quantize.harm import HARM_SAMPLES, describe_harm, rank_layers
 from modelbuild_rules.quantize.quantizer import Quantizer, Recipe
 from modelbuild_rules.quantize.search import Search
+from modelbuild_rules.quantize.steps import QuantizeArguments
 from modelbuild_rules.shared.checks.divergence import first_drift
 from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_onnx_cost
 from modelbuild_rules.shared.checks.reference import Reference
@@ -63,7 +64,7 @@ def verify(context: Context) -> None:
 
 
 def _quantizer(context: Context, original: Model, division: Division) -> Quantizer:
-    arithmetic = arithmetic_for(context.args.get("device"), context.machine)
+    arithmetic = arithmetic_for(QuantizeArguments.of(context).device, context.machine)
     return Quantizer(original, arithmetic, context.args["exclude"], division.calibration, context.scratch)
 
 

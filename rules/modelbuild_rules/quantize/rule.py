@@ -6,8 +6,10 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from modelbuild.api import BadAttribute, Dep, Input, Needs, Output, Planning, PythonRule, Step
+from modelbuild_rules.quantize.steps import QuantizeArguments
 from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
+from modelbuild_rules.shared.devices.needs import code_probes
 from modelbuild_rules.shared.devices.table import find_device
 
 
@@ -47,18 +49,19 @@ class Quantize(PythonRule):
             inputs["calibration"] = self.calibration
         elif self.method:
             raise BadAttribute("method", "`method` is for static quantization, with `calibration`")
-        args = {
-            "mode": mode,
-            **self.model_dump(include={"method", "per_channel", "exclude"}, exclude_none=True),
-        }
         device = find_device(self.device, planning) if self.device is not None else None
+        args = QuantizeArguments(
+            mode=mode, method=self.method, per_channel=self.per_channel, exclude=self.exclude, device=device
+        )
         plain = Step(
             "quantize",
             "modelbuild_rules.quantize.convert:quantize",
-            args=args | ({"device": device.argument()} if device else {}),
+            args=args.json(),
             inputs=inputs,
-            tools=ONNX_TOOLS,
-            machine=device.probes() if device else {},
+            # LLVM says which instructions a device has.
+            tools=(*ONNX_TOOLS, "apache-tvm") if device else ONNX_TOOLS,
+            code=("modelbuild.runtime",) if device else (),
+            machine=code_probes(device) if device else {},
             preload=ONNX_PRELOAD,
         )
         check = replace(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from modelbuild.api import ActionError, Context, MachineError
-from modelbuild.runtime.manifest import LIBRARY_FILE, PARAMETERS_FILE, Manifest, read_manifest
+from modelbuild.runtime.api import HOST, LIBRARY_FILE, PARAMETERS_FILE, Device, Manifest, read_manifest
 from modelbuild_compiler.frontend.parameters import SplitModel, split_model
 from modelbuild_rules.shared.checks.divergence import first_divergence
 from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_latency, judge_size
@@ -22,19 +22,20 @@ from modelbuild_rules.shared.libraries import golden
 from modelbuild_rules.shared.libraries.parts import compiler_errors, write_parameters
 from modelbuild_rules.tvm_library import speed
 from modelbuild_rules.tvm_library.execution import NATIVE, Runner, runner_for
+from modelbuild_rules.tvm_library.steps import RunArguments, RunResults
 
 #: How far a self-test's outputs may be from the golden ones. A device's own libm moves the last bits.
 _SELF_TEST_ERROR = {"fp32": 1e-3, "fp16": 2e-2, "int8": 5e-2}
 
 
 def check(context: Context) -> None:
-    library = _assembled(context)
+    args, library = RunArguments.of(context), _assembled(context)
     manifest = read_manifest(library)
     weighed = (library / name for name in (LIBRARY_FILE, PARAMETERS_FILE) if name in manifest.files)
     judge_size(context, sum(path.stat().st_size for path in weighed))
 
     model = Model.read(context.input("model"), unedited=True)
-    signature = signature_of(model.proto).bind(context.args["dims"])
+    signature = signature_of(model.proto).bind(args.dims)
     samples = samples_for(context, signature)
     reference = Reference(model)
     expected = reference.run(samples.feeds)
@@ -43,7 +44,7 @@ def check(context: Context) -> None:
     tolerance = tolerance_for(model, samples, expected)
 
     try:
-        runner, is_stand_in = runner_for(manifest.device, context.args.get("board")), False
+        runner, is_stand_in = runner_for(manifest.device, args.board), False
     except MachineError as lack:
         context.warn(f"model.so was not run, and the same graph was checked on the host instead: {lack}")
         runner, is_stand_in = NATIVE, True
@@ -58,7 +59,7 @@ def check(context: Context) -> None:
         Comparison(("ONNX Runtime", "TVM"), samples, expected, actual, tolerance),
         locate=lambda feed: first_divergence(model, feed, run_graph, tolerance),
     )
-    context.metric("verified", "no" if is_stand_in else runner.name)
+    RunResults(verified="no" if is_stand_in else runner.name).report(context)
     if runner is NATIVE and not is_stand_in and not manifest.device.cuda:
         speed.compare(context, library, model, samples.feeds[0])
 
@@ -71,7 +72,7 @@ def check(context: Context) -> None:
 def time_library(context: Context) -> None:
     library = _assembled(context)
     manifest = read_manifest(library)
-    device, board = manifest.device, context.args.get("board")
+    device, board = manifest.device, RunArguments.of(context).board
     if not board:
         if obstacle := device.obstacle():
             raise MachineError(
@@ -79,7 +80,7 @@ def time_library(context: Context) -> None:
                 "Emulated timings say nothing about a device, "
                 f"so give [device.{device.name}] an `rpc` address, or remove the limit."
             )
-        if device.name != "host":
+        if not device.is_host:
             context.warn(
                 f"check.max_latency_ms is measured on this machine, and '{device.name}' may be slower"
             )
@@ -124,13 +125,12 @@ def _rebuilt(context: Context, like: Manifest, parts: SplitModel, *, on_host: bo
     # Loading the compiler takes seconds, and a check that can run the library and passes never needs it.
     from modelbuild_rules.tvm_library import compiling
 
+    dims = RunArguments.of(context).dims
     if on_host:
-        host = compiling.resolve_device({"name": "host", "glibc": "2.28"}, {"cpu": probes.host()})
-        recipe = compiling.Recipe(host, context.args["dims"])
+        host = compiling.resolve_device(Device(HOST), {"cpu": probes.host()})
+        recipe = compiling.Recipe(host, dims)
     else:
-        recipe = compiling.Recipe(
-            like.device, context.args["dims"], compiling.given_schedules(context, like.device)[0]
-        )
+        recipe = compiling.Recipe(like.device, dims, compiling.given_schedules(context, like.device)[0])
     folder = Path(tempfile.mkdtemp(dir=context.scratch))
     recipe.build(parts.graph, None if like.separate else parts.values, folder)
     if like.separate:

@@ -10,11 +10,10 @@ import numpy as np
 import onnx
 
 from modelbuild.api import ActionError, Context
-from modelbuild.runtime.machine import TVM_VERSION
-from modelbuild.runtime.manifest import LIBRARY_FILE, Manifest, Platform
-from modelbuild.runtime.signature import Tensor
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import LIBRARY_FILE, TVM_VERSION, Device, Manifest, Tensor, without_torch
 from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_rules.shared.contracts import Count
+from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
 from modelbuild_rules.shared.graphs.files import MODEL
 from modelbuild_rules.shared.libraries.parts import (
     GRAPH_FILE,
@@ -24,10 +23,10 @@ from modelbuild_rules.shared.libraries.parts import (
 )
 from modelbuild_rules.shared.schedules.schedules_file import records_for
 from modelbuild_rules.shared.toolchain import zig
+from modelbuild_rules.tvm_library.steps import CompileArguments, CompileResults
 
 with without_torch():
     from modelbuild_compiler.compile import TensorSpec, compile_model
-    from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
 
 #: Code reaches its data by 32-bit offsets, and packing can double the weights.
 EMBEDDING_LIMIT = 1_000_000_000
@@ -37,7 +36,7 @@ EMBEDDING_LIMIT = 1_000_000_000
 class Recipe:
     """All that decides a library, beside its graph and weights."""
 
-    platform: Platform
+    device: Device
     dims: Mapping[str, int]
     schedules: Mapping[str, Any] | None = None
 
@@ -46,11 +45,11 @@ class Recipe:
     ) -> tuple[Manifest, list[str]]:
         """Writes model.so and manifest.json, and returns the manifest and the compiler's warnings."""
         with compiler_errors():
-            compiled = compile_model(graph, machine_for(self.platform), self.dims, embedded, self.schedules)
-        link = partial(zig.link_library, triple=self.platform.triple, glibc=self.platform.glibc)
+            compiled = compile_model(graph, machine_for(self.device), self.dims, embedded, self.schedules)
+        link = partial(zig.link_library, triple=self.device.triple, glibc=self.device.glibc)
         compiled.executable.export_library(str(folder / LIBRARY_FILE), fcompile=link)
         manifest = Manifest(
-            device=self.platform,
+            device=self.device,
             inputs=_tensors(compiled.inputs),
             outputs=_tensors(compiled.outputs),
             params="separate" if embedded is None else "embedded",
@@ -61,18 +60,19 @@ class Recipe:
             library_bytes=(folder / LIBRARY_FILE).stat().st_size,
             tvm=TVM_VERSION,
             # The compiler never makes a cubin, whose bytes would depend on the build machine's toolkit.
-            gpu_code="source" if self.platform.cuda else None,
+            gpu_code="source" if self.device.cuda else None,
         )
         manifest.write(folder)
         return manifest, compiled.warnings
 
 
 def compile_library(context: Context) -> None:
-    platform = resolve_device(context.args["device"], context.machine)
-    schedules, about_schedules = given_schedules(context, platform)
-    recipe = Recipe(platform, context.args["dims"], schedules)
-    graph, embedded = _graph_and_embedded(context)
-    warn_of_unused_dims(context, graph)
+    args = CompileArguments.of(context)
+    device = resolve_device(args.device, context.machine)
+    schedules, about_schedules = given_schedules(context, device)
+    recipe = Recipe(device, args.dims, schedules)
+    graph, embedded = _graph_and_embedded(context, args)
+    warn_of_unused_dims(context, graph, args.dims)
     manifest, warnings = recipe.build(graph, embedded, context.out)
     for warning in about_schedules + warnings:
         context.warn(warning)
@@ -81,19 +81,21 @@ def compile_library(context: Context) -> None:
             f"none of the library's {manifest.kernels} kernels uses a record from `schedules`. "
             "Records apply only to the kernels, device and dims that they were tuned for."
         )
-    context.count("compiled", 1)
-    context.metric("kernels", manifest.kernels)
-    context.metric("kernels_tuned", manifest.kernels_tuned)
+    CompileResults(compiled=Count(1), kernels=manifest.kernels, kernels_tuned=manifest.kernels_tuned).report(
+        context
+    )
 
 
-def given_schedules(context: Context, platform: Platform) -> tuple[Mapping[str, Any] | None, list[str]]:
-    """The platform's records among those that `schedules` names, by kernel, and any warnings."""
+def given_schedules(context: Context, device: Device) -> tuple[Mapping[str, Any] | None, list[str]]:
+    """The device's records among those that `schedules` names, by kernel, and any warnings."""
     if not context.has_input("schedules"):
         return None, []
-    return records_for(context.input("schedules"), platform)
+    return records_for(context.input("schedules"), device)
 
 
-def _graph_and_embedded(context: Context) -> tuple[onnx.ModelProto, Mapping[str, np.ndarray] | None]:
+def _graph_and_embedded(
+    context: Context, args: CompileArguments
+) -> tuple[onnx.ModelProto, Mapping[str, np.ndarray] | None]:
     if context.has_input("graph"):
         return onnx.load(context.input("graph") / GRAPH_FILE, load_external_data=False), None
     with compiler_errors():
@@ -102,7 +104,7 @@ def _graph_and_embedded(context: Context) -> tuple[onnx.ModelProto, Mapping[str,
     if size <= EMBEDDING_LIMIT:
         return parts.graph, parts.values
     excess = f"the parameters are {size:,} bytes, and a library embeds at most {EMBEDDING_LIMIT:,}"
-    if context.args["params"] == "embedded":
+    if args.params == "embedded":
         raise ActionError(f'{excess}. Set params = "separate".')
     context.warn(f'{excess}, so they go beside it. With params = "separate", retraining does not recompile.')
     write_parameters(parts.values, context.out)

@@ -5,21 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelbuild.api import Finding
-from modelbuild.runtime import gpu, processor
+from modelbuild.runtime.api import Device
 from modelbuild_rules.shared.toolchain import emulator, tvm_runtime
+from modelbuild_rules.tvm_library.steps import RunArguments
 
 _PATIENCE_SECONDS = 3
 
 
 def check(args: Mapping[str, Any]) -> list[Finding]:
-    device = args["device"]
-    if "board" in args:
-        return _board(device["name"], args["board"])
-    unverified = f'libraries for {device["name"]} get verified = "no"'
-    if "cuda" in device:
-        obstacle = _obstacle(device)
+    run = RunArguments.parse(args)
+    device, architecture = run.device, run.device.architecture
+    if run.board:
+        return _board(device.name, run.board)
+    unverified = f'libraries for {device.name} get verified = "no"'
+    if device.cuda:
+        obstacle = device.obstacle()
         return [Finding(f"{unverified}: {obstacle}", _use_a_board(device), fatal=False)] if obstacle else []
-    if not (architecture := _foreign_architecture(device)):
+    if not device.is_foreign:
         return []
     if emulator.find(architecture) is None:
         problem = f"no emulator for {architecture}: {unverified}"
@@ -31,26 +33,15 @@ def check(args: Mapping[str, Any]) -> list[Finding]:
 
 
 def latency(args: Mapping[str, Any]) -> list[Finding]:
-    device = args["device"]
-    if "board" in args or not (obstacle := _obstacle(device)):
+    run = RunArguments.parse(args)
+    if run.board or not (obstacle := run.device.obstacle()):
         return []
-    problem = f"check.max_latency_ms cannot be measured for {device['name']}: {obstacle}"
-    return [Finding(problem, f"{_use_a_board(device)}, or remove the limit")]
+    problem = f"check.max_latency_ms cannot be measured for {run.device.name}: {obstacle}"
+    return [Finding(problem, f"{_use_a_board(run.device)}, or remove the limit")]
 
 
-def _foreign_architecture(device: Mapping[str, Any]) -> str | None:
-    architecture = device.get("triple", processor.architecture()).partition("-")[0]
-    return None if architecture == processor.architecture() else architecture
-
-
-def _obstacle(device: Mapping[str, Any]) -> str | None:
-    if architecture := _foreign_architecture(device):
-        return f"it is for {architecture}, and this machine is {processor.architecture()}"
-    return gpu.obstacle(device["cuda"]) if "cuda" in device else None
-
-
-def _use_a_board(device: Mapping[str, Any]) -> str:
-    return f"build on such a device, or give [device.{device['name']}] the `rpc` address of one"
+def _use_a_board(device: Device) -> str:
+    return f"build on such a device, or give [device.{device.name}] the `rpc` address of one"
 
 
 def _board(name: str, address: str) -> list[Finding]:

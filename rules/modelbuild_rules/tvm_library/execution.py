@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from modelbuild.api import ActionError, MachineError
-from modelbuild.runtime.manifest import Platform
-from modelbuild.runtime.model import load
-from modelbuild.runtime.signature import ModelError
+from modelbuild.runtime import ModelError, load
+from modelbuild.runtime.api import Device
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.toolchain import emulator, program
 
@@ -46,17 +45,17 @@ NATIVE = Runner("native", _run_natively)
 EMULATED = Runner("emulated", _run_emulated)
 
 
-def runner_for(platform: Platform, board: str | None) -> Runner:
+def runner_for(device: Device, board: str | None) -> Runner:
     """The most faithful way that there is. `MachineError` says what this machine lacks if there is none."""
     if board:
         return Runner("device", partial(_run_on_board, board))
-    obstacle = platform.obstacle()
+    obstacle = device.obstacle()
     if obstacle is None:
         return NATIVE
-    if platform.cuda:
+    if device.cuda:
         raise MachineError(f"{obstacle}.")
-    if not emulator.can_emulate(platform.instruction_sets):
+    if not emulator.can_emulate(device.instruction_sets):
         raise MachineError(f"{obstacle}. The emulator lacks its instructions too.")
-    if emulator.find(platform.architecture) is None:
-        raise MachineError(f"{obstacle}. To emulate it: {emulator.install_command(platform.architecture)}")
+    if emulator.find(device.architecture) is None:
+        raise MachineError(f"{obstacle}. To emulate it: {emulator.install_command(device.architecture)}")
     return EMULATED

@@ -8,9 +8,14 @@ from typing import Any
 from safetensors import safe_open
 
 from modelbuild.api import ActionError
-from modelbuild.runtime.machine import initialization
-from modelbuild.runtime.manifest import LIBRARY_FILE, PARAMETERS_FILE, Manifest, read_manifest
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import (
+    LIBRARY_FILE,
+    PARAMETERS_FILE,
+    Manifest,
+    initialization,
+    read_manifest,
+    without_torch,
+)
 from modelbuild_rules.shared.checks.samples import Feed
 
 with without_torch():

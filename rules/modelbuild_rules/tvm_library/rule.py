@@ -1,15 +1,19 @@
 """The `tvm_library` rule."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from modelbuild.api import Dep, Input, MetricColumn, Needs, Output, Planning, Probe, PythonRule, Source, Step
+from modelbuild.api import Dep, Input, MetricColumn, Needs, Output, Planning, PythonRule, Source, Step
 from modelbuild_rules.shared.checks.attributes import Check
+from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
-from modelbuild_rules.shared.devices.table import find_device
+from modelbuild_rules.shared.devices.needs import HOST_PROBES, code_probes, equipment, runner_probes
+from modelbuild_rules.shared.devices.table import find_board, find_device
+from modelbuild_rules.tvm_library.steps import CompileArguments, RunArguments
 
 _step = partial(
     Step,
@@ -49,7 +53,6 @@ class TvmLibrary(PythonRule):
 
     def steps(self, planning: Planning) -> Sequence[Step]:
         device = find_device(self.device, planning)
-        args: dict[str, Any] = {"device": device.argument(), "dims": self.dims}
         model: dict[str, Input] = {"model": self.model}
         schedules: dict[str, Input] = {"schedules": self.schedules} if self.schedules else {}
         source, parameters, steps = model, dict[str, Input](), []
@@ -63,9 +66,9 @@ class TvmLibrary(PythonRule):
             _step(
                 "compile",
                 "modelbuild_rules.tvm_library.compiling:compile_library",
-                args={**args, "params": self.params},
+                args=CompileArguments(device=device, dims=self.dims, params=self.params).json(),
                 inputs=source | schedules,
-                machine=device.probes(),
+                machine=code_probes(device),
                 links=list(source),
                 preload=("modelbuild_rules.tvm_library.compiling",),
                 publish=True,
@@ -74,14 +77,15 @@ class TvmLibrary(PythonRule):
         )
 
         library = {"library": Output("compile"), **parameters}
-        on_device = partial(_step, resources=device.equipment())
-        args |= {"board": device.rpc} if device.rpc else {}
+        board = find_board(device, planning)
+        on_device = partial(_step, resources=equipment(device, board))
+        run = RunArguments(device=device, dims=self.dims, board=board)
         check = on_device(
             "check",
             "modelbuild_rules.tvm_library.checking:check",
-            args=args,
+            args=run.json(),
             inputs=model | library | schedules,
-            machine=device.runner_probes(),
+            machine=runner_probes(device, board),
             # ONNX Runtime refuses external data that is a link, so the model is a copy.
             links=list(library),
             forward=list(parameters),
@@ -90,13 +94,13 @@ class TvmLibrary(PythonRule):
         steps.append(self.check.model_copy(update={"max_latency_ms": None}).attach(check, self, planning))
 
         if self.check.max_latency_ms is not None:
-            here = {} if device.rpc else {"cpu": Probe("modelbuild_rules.shared.devices.probes:host")}
+            here = {} if board else HOST_PROBES
             timing = on_device(
                 "latency",
                 "modelbuild_rules.tvm_library.checking:time_library",
-                args={**args, "check": {"max_latency_ms": self.check.max_latency_ms}},
+                args=replace(run, check=Limits(max_latency_ms=self.check.max_latency_ms)).json(),
                 inputs={**library, "golden": Output("check")},
-                machine=here | device.runner_probes(),
+                machine=here | runner_probes(device, board),
                 links=list(library),
                 exclusive=True,
                 doctor="modelbuild_rules.tvm_library.doctor:latency",

@@ -8,12 +8,12 @@ from pathlib import Path
 import onnxruntime
 
 from modelbuild.api import Context
-from modelbuild.runtime import processor
-from modelbuild.runtime.manifest import read_manifest
-from modelbuild.runtime.model import load
+from modelbuild.runtime import load
+from modelbuild.runtime.api import processor, read_manifest
 from modelbuild_rules.shared.checks.reference import open_session
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.tvm_library.steps import SpeedResults
 
 #: How many times slower than ONNX Runtime a library may be without a warning.
 _SLOW_FOR_HOST = 3
@@ -44,10 +44,12 @@ def compare(context: Context, library: Path, model: Model, feed: Feed) -> None:
     theirs_ms = _best_ms(lambda: session.run(None, feed))
     ours_ms = _best_ms(lambda: ours(**feed))
     ratio = ours_ms / theirs_ms
-    context.measurement("one_core_ms", float(f"{ours_ms:.3g}"))
-    context.measurement("reference_one_core_ms", float(f"{theirs_ms:.3g}"))
-    context.measurement("time_over_onnxruntime", round(ratio, 2))
-    limit = _SLOW_FOR_HOST if read_manifest(library).device.name == "host" else _SLOW_FOR_OTHERS
+    SpeedResults(
+        one_core_ms=float(f"{ours_ms:.3g}"),
+        reference_one_core_ms=float(f"{theirs_ms:.3g}"),
+        time_over_onnxruntime=round(ratio, 2),
+    ).report(context)
+    limit = _SLOW_FOR_HOST if read_manifest(library).device.is_host else _SLOW_FOR_OTHERS
     if ratio > limit and ours_ms - theirs_ms > _NEGLIGIBLE_MS:
         context.warn(
             f"the library is {ratio:.1f} times slower than ONNX Runtime on one core of this machine "

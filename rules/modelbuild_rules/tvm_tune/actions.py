@@ -11,9 +11,9 @@ from typing import Any
 import onnx
 
 from modelbuild.api import Context, Inherited, Input, MachineError, Output
-from modelbuild.runtime import processor
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import Device, processor, without_torch
 from modelbuild_compiler.frontend.parameters import is_parameter
+from modelbuild_rules.shared.contracts import from_json
 from modelbuild_rules.shared.libraries.parts import GRAPH_FILE, compiler_errors, warn_of_unused_dims
 from modelbuild_rules.shared.schedules import schedules_file
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, merged, rounded
@@ -43,7 +43,7 @@ class _Tuner:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.platform = resolve_device(context.args["device"], context.machine)
+        self.platform = resolve_device(from_json(Device, context.args["device"]), context.machine)
         self.machine = machine_for(self.platform)
         self.hardware = schedules_file.hardware_of(self.platform)
         self.store = Store(context.records(NAMESPACE))
@@ -71,7 +71,7 @@ def survey(context: Context) -> None:
     """Times the rule's schedule of each kernel that is new, and plans a search where the budget allows."""
     tuner = _Tuner(context)
     context.watch_records(NAMESPACE, REMOVALS)
-    warn_of_unused_dims(context, tuner.graph)
+    warn_of_unused_dims(context, tuner.graph, context.args["dims"])
     with compiler_errors():
         kernels = tunable_kernels(tuner.graph, tuner.machine, context.args["dims"])
     kernels = [kernel for kernel in kernels if _rule(kernel).alternatives]

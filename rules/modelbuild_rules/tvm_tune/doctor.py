@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelbuild.api import Finding
-from modelbuild.runtime import gpu, processor
+from modelbuild.runtime.api import Device
+from modelbuild_rules.shared.contracts import from_json
 
 
 def survey(args: Mapping[str, Any]) -> list[Finding]:
-    device, here = args["device"], processor.architecture()
-    foreign = not device.get("triple", here).startswith(here)
-    if args["rpc"] or not (foreign or (device.get("cuda") and gpu.obstacle(device["cuda"]))):
+    device = from_json(Device, args["device"])
+    if args["rpc"] or not device.obstacle():
         return []
-    problem = f"this machine cannot time kernels for {device['name']}, so only stored schedules can be used"
-    return [Finding(problem, f'set rpc = "HOST:PORT" in [device.{device["name"]}], or import its schedules')]
+    problem = f"this machine cannot time kernels for {device.name}, so only stored schedules can be used"
+    return [Finding(problem, f'set rpc = "HOST:PORT" in [device.{device.name}], or import its schedules')]

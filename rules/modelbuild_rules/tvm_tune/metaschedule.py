@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import without_torch
 from modelbuild_rules.shared.schedules.entries import Decisions
 from modelbuild_rules.tvm_tune.isolation import Failure
 

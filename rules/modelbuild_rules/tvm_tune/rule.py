@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from modelbuild.api import Dep, MetricCurves, Needs, Output, Planning, Rule, Step
-from modelbuild_rules.shared.devices.table import find_device
+from modelbuild_rules.shared.contracts import to_json
+from modelbuild_rules.shared.devices.table import find_board, find_device
 from modelbuild_rules.tvm_tune.steps import measuring_step
 
 DEFAULT_TRIALS = 256
@@ -40,7 +41,7 @@ class TvmTune(Rule):
 
     def steps(self, planning: Planning) -> Sequence[Step]:
         device = find_device(self.device, planning)
-        args = {"device": device.argument(), "dims": self.dims, "rpc": device.rpc}
+        args = {"device": to_json(device), "dims": self.dims, "rpc": find_board(device, planning)}
         budget = {
             "trials": self.trials or (0 if self.seconds else DEFAULT_TRIALS),
             "seconds": self.seconds or 0,

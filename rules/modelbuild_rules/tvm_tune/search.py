@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from modelbuild.runtime import processor
+from modelbuild.runtime.api import processor
 from modelbuild_rules.shared.schedules.entries import Decisions, Effort, Entry, Hardware, Record, rounded
 from modelbuild_rules.tvm_tune.budget import covers
 from modelbuild_rules.tvm_tune.isolation import Failure

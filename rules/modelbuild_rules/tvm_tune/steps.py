@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from modelbuild.api import Input, Probe, Step
-
-_HOST = {"cpu": Probe("modelbuild_rules.shared.devices.probes:host")}
+from modelbuild.api import Input, Step
+from modelbuild.runtime.api import Device
+from modelbuild_rules.shared.contracts import from_json
+from modelbuild_rules.shared.devices.needs import code_probes, equipment
 
 
 def measuring_step(
     name: str, function: str, args: Mapping[str, Any], inputs: Mapping[str, Input], **options: Any
 ) -> Step:
-    device = args["device"]
-    equipment = [f"board:{device['name']}"] if args["rpc"] else ["gpu"] if device.get("cuda") else []
+    device = from_json(Device, args["device"])
     return Step(
         name,
         f"modelbuild_rules.tvm_tune.actions:{function}",
@@ -20,9 +20,9 @@ def measuring_step(
         inputs=inputs,
         tools=("apache-tvm", "apache-tvm-ffi", "numpy", "onnx", "ziglang"),
         code=("modelbuild_compiler", "modelbuild.runtime"),
-        machine=_HOST if device["name"] == "host" else {},
+        machine=code_probes(device),
         preload=("modelbuild_rules.tvm_tune.actions",),
-        resources=equipment,
+        resources=equipment(device, args["rpc"]),
         # A board's timings do not depend on what this machine does meanwhile.
         **{"exclusive": not args["rpc"], "measured": True, "publish": False, **options},
     )

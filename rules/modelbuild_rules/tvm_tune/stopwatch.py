@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from modelbuild.api import ActionError, MachineError
-from modelbuild.runtime import gpu, processor
-from modelbuild.runtime.manifest import Platform
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import Device, gpu, processor, without_torch
 from modelbuild_rules.shared.devices import board
 from modelbuild_rules.shared.toolchain import zig
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
@@ -60,7 +58,7 @@ class Run:
 class Stopwatch:
     """Raises `MachineError` if the device's code would have to be emulated."""
 
-    def __init__(self, platform: Platform, address: str | None, folder: Path) -> None:
+    def __init__(self, platform: Device, address: str | None, folder: Path) -> None:
         self._platform, self._address, self._folder = platform, address, folder
         self._built = 0
         if address is None:
@@ -118,7 +116,7 @@ class Stopwatch:
         kind = "cuda" if self._platform.cuda else "cpu"
         if self._address:
             with board.connect(self._address, self._platform) as session:
-                yield _Site(session.device(kind), partial(board.load, session, platform=self._platform))
+                yield _Site(session.device(kind), partial(board.load, session, device=self._platform))
             return
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
         threads = min(self._platform.cores, processor.cores())
@@ -156,7 +154,7 @@ def _call(machine: Any, function: str, arguments: list[Any]) -> list[Any]:
     return [machine["get_output"](function, index) for index in range(arity)]
 
 
-def _require_local(platform: Platform) -> None:
+def _require_local(platform: Device) -> None:
     if obstacle := platform.obstacle() or (platform.cuda and gpu.obstacle(platform.cuda)):
         raise MachineError(
             f"cannot tune for '{platform.name}' here: {obstacle}. Tuning needs real timings, and emulated "

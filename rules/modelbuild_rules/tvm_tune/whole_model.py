@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import without_torch
 from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_rules.tvm_tune.isolation import Failure

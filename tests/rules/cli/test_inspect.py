@@ -8,8 +8,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 
-from modelbuild.runtime.manifest import Manifest, Platform
-from modelbuild.runtime.signature import Tensor
+from modelbuild.runtime.api import Device, Manifest, Tensor
 
 
 def facts(workspace, path):
@@ -71,7 +70,7 @@ def test_an_onnx_model_with_external_data(workspace):
 def test_a_library_is_described_without_being_loaded(workspace):
     library = workspace.write("lib/model.so", b"\x7fELF, but no loader would take it")
     assert "no manifest.json" in workspace.run("inspect", library, code=1).stderr
-    device = Platform("board", "aarch64-linux-gnu", "cortex-a76", (), 4, "2.28", ())
+    device = Device("board", "aarch64-linux-gnu", "cortex-a76", (), 4, "2.28", ())
     image, weight = Tensor("image", (1, 28), "float32"), Tensor("fc.weight", (2, 28), "int8")
     manifest = Manifest(device, (image,), (), "embedded", (weight,), (), 3, 1, library.stat().st_size, "0.27")
     manifest.write(library.parent)

@@ -11,18 +11,18 @@ from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.toolchain import tvm_runtime, zig
 from modelbuild_rules.shared.toolchain.header import identifiers, literal
 from modelbuild_rules.tvm_library import doctor
-from rules.libraries import platform_of, require_emulator
+from rules.libraries import device_of, require_emulator
 
 
 def test_built_in_devices_have_the_instructions_that_set_them_apart():
-    sets = {name: set(platform_of(name).instruction_sets) for name in BUILT_IN}
+    sets = {name: set(device_of(name).instruction_sets) for name in BUILT_IN}
     assert sets["raspberry-pi-4"] == {"neon"}
     assert "dotprod" in sets["raspberry-pi-5"] - sets["raspberry-pi-4"]
     assert {"i8mm", "sve"} <= sets["graviton3"] - sets["raspberry-pi-5"]
     assert "avx2" in sets["x86-64-v3"]
     assert "avx512f" in sets["x86-64-v4"] - sets["x86-64-v3"]
-    assert "sve" not in platform_of("graviton3", features=("-sve",)).instruction_sets
-    assert platform_of("host").obstacle() is None
+    assert "sve" not in device_of("graviton3", features=("-sve",)).instruction_sets
+    assert device_of("host").obstacle() is None
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_built_in_devices_have_the_instructions_that_set_them_apart():
 )
 def test_what_llvm_would_ignore_is_refused(changes, message):
     with pytest.raises(UsageError, match=message):
-        platform_of("raspberry-pi-5", **changes)
+        device_of("raspberry-pi-5", **changes)
 
 
 def test_any_name_stays_text_in_c(tmp_path):
@@ -66,7 +66,7 @@ def test_a_wheel_with_another_hash_is_not_used(tmp_path, monkeypatch):
     with pytest.raises(MachineError, match=r"(?i)do not match the hashes"):
         tvm_runtime.runtime_files("aarch64")
     require_emulator()
-    (finding,) = doctor.check({"device": {"name": "pi", "triple": "aarch64-linux-gnu"}})
+    (finding,) = doctor.check({"dims": {}, "device": {"name": "pi", "triple": "aarch64-linux-gnu"}})
     assert "not fetched" in finding.problem
 
 
@@ -75,7 +75,7 @@ def test_doctor_gives_the_install_command_when_either_half_of_the_emulator_is_ab
     tmp_path, monkeypatch, variable
 ):
     monkeypatch.setenv(variable, str(tmp_path))
-    (finding,) = doctor.check({"device": {"name": "pi", "triple": "aarch64-linux-gnu"}})
+    (finding,) = doctor.check({"dims": {}, "device": {"name": "pi", "triple": "aarch64-linux-gnu"}})
     assert finding.fix == "sudo apt-get install qemu-user libc6-arm64-cross libstdc++6-arm64-cross"
     assert not finding.fatal
-    assert doctor.check({"device": {"name": "host"}}) == []
+    assert doctor.check({"dims": {}, "device": {"name": "host"}}) == []

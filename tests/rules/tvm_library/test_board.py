@@ -16,7 +16,7 @@ from rules.libraries import classifier, classify, feed_of, weights_for
 
 SERVER = """
 import os, sys
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import without_torch
 with without_torch():
     from tvm.rpc.server import PopenRPCServerState
 print(PopenRPCServerState("127.0.0.1", port=int(sys.argv[1]), port_end=65536).port, flush=True)
@@ -111,8 +111,8 @@ def test_a_board_that_is_absent_or_of_another_kind_is_not_replaced_by_the_emulat
 
 
 def test_doctor_knocks_without_upsetting_the_server_and_run_uses_it(space, outcome, port, closed_port):
-    assert doctor.check({"device": {"name": "bench"}, "board": f"127.0.0.1:{port}"}) == []
-    (finding,) = doctor.check({"device": {"name": "absent"}, "board": f"127.0.0.1:{closed_port}"})
+    assert doctor.check({"dims": {}, "device": {"name": "bench"}, "board": f"127.0.0.1:{port}"}) == []
+    (finding,) = doctor.check({"dims": {}, "device": {"name": "absent"}, "board": f"127.0.0.1:{closed_port}"})
     assert finding.fatal
     assert "does not answer" in finding.problem
 

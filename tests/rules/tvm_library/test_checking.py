@@ -9,8 +9,9 @@ from onnx import helper, numpy_helper
 
 from modelbuild.api import ActionError, Context
 from modelbuild.runtime import load, processor
+from modelbuild_rules.shared.contracts import to_json
 from modelbuild_rules.shared.devices import probes
-from modelbuild_rules.shared.devices.table import BUILT_IN, Device
+from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.tvm_library import checking, compiling
 from rules.libraries import FLOAT, classifier, classify, feed_of, require_emulator, weights_for
@@ -29,7 +30,7 @@ def steps(tmp_path, tmp_path_factory):
 
     def compile_and_check(device, params=None):
         onnx.save(classifier(), tmp_path / "model.onnx")
-        args = {"device": Device(device, **BUILT_IN[device]).argument(), "dims": {"batch": 2}}
+        args = {"device": to_json(BUILT_IN[device]), "dims": {"batch": 2}}
         library, compiled = run(compiling.compile_library, args | {"params": params}, {"model": tmp_path})
         _, checked = run(checking.check, args | {"check": {}}, {"model": tmp_path, "library": library})
         return library, checked["metrics"], compiled.get("warnings", []) + checked.get("warnings", [])

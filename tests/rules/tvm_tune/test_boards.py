@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from modelbuild.runtime import processor
+from modelbuild.runtime.api import processor
 from rules.tvm_tune.models import lay_out
 
 SERVER = """
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import without_torch
 with without_torch():
     from tvm.rpc.server import PopenRPCServerState
 print(PopenRPCServerState("127.0.0.1", 19290, 19390).port, flush=True)

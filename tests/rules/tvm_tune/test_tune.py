@@ -8,6 +8,7 @@ import time
 import pytest
 
 from harness import Workspace, finish
+from modelbuild.runtime.api import Device
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.tunable import tunable_kernels
 from modelbuild_rules.shared.devices import probes
@@ -45,7 +46,7 @@ def stored(workspace):
 def with_a_record(first):
     """The tuned schedules, with one record that no measurement can beat."""
     document = json.loads((first[0] / "out/tune/schedules.json").read_text())
-    machine = machine_for(resolve_device({"name": "host", "glibc": "2.28"}, {"cpu": probes.host()}))
+    machine = machine_for(resolve_device(Device("host"), {"cpu": probes.host()}))
     kernels = {k.id: k for k in tunable_kernels(split_model(two_layers()).graph, machine, {"batch": 32})}
     entry, other = document["devices"][0]["kernels"]
     decisions = Space(kernels[entry["kernel"]].decide).propose(1)[0]

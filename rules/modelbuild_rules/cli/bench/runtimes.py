@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from modelbuild.api import Context, MachineError, UsageError
-from modelbuild.runtime import processor
-from modelbuild.runtime.manifest import LIBRARY_FILE, PARAMETERS_FILE, read_manifest
+from modelbuild.runtime.api import LIBRARY_FILE, PARAMETERS_FILE, processor, read_manifest
 from modelbuild_rules.cli.bench.turns import Loader, Timing, take_turns
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modelbuild.api import ActionError, UsageError, suggest
-from modelbuild.runtime.manifest import LIBRARY_FILE, MANIFEST_FILE, is_library
+from modelbuild.runtime.api import LIBRARY_FILE, MANIFEST_FILE, is_library
 from modelbuild_rules.shared.checkpoints import layout
 from modelbuild_rules.shared.checkpoints.mapped import map_path
 from modelbuild_rules.shared.checkpoints.signatures import identify

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from modelbuild.api import ActionError
-from modelbuild.runtime.manifest import LIBRARY_FILE, MANIFEST_FILE, is_library, read_manifest
-from modelbuild.runtime.signature import ModelError
+from modelbuild.runtime import ModelError
+from modelbuild.runtime.api import LIBRARY_FILE, MANIFEST_FILE, is_library, read_manifest
 
 
 def describe(path: Path) -> dict[str, Any]:

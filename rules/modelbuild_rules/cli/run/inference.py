@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from modelbuild.api import ActionError, MachineError, UsageError, suggest
-from modelbuild.runtime.manifest import is_library, read_manifest
+from modelbuild.runtime.api import is_library, read_manifest
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import LABELS, Feed, dataset_samples
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature, signature_of

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelbuild.api import MachineError
-from modelbuild.runtime.manifest import Platform
-from modelbuild.runtime.torchless import without_torch
+from modelbuild.runtime.api import Device, without_torch
 
 with without_torch():
     from tvm import rpc
@@ -19,18 +18,18 @@ PATIENCE_SECONDS = 30
 
 
 @contextlib.contextmanager
-def connect(address: str, platform: Platform) -> Iterator[rpc.RPCSession]:
-    """A session with the server at `HOST:PORT`, which runs kernels on all of the platform's cores.
+def connect(address: str, device: Device) -> Iterator[rpc.RPCSession]:
+    """A session with the server at `HOST:PORT`, which runs kernels on all of the device's cores.
 
     Raises `MachineError` if the board does not answer, or cannot give that many threads.
     """
-    session = _open(address, platform)
+    session = _open(address, device)
     try:
-        session.get_function("runtime.config_threadpool")(1, platform.cores)
-        if (threads := session.get_function("runtime.NumThreads")()) != platform.cores:
+        session.get_function("runtime.config_threadpool")(1, device.cores)
+        if (threads := session.get_function("runtime.NumThreads")()) != device.cores:
             raise MachineError(
-                f"the board at {address} runs {threads} threads, and '{platform.name}' has {platform.cores} "
-                f"cores. Start its server with TVM_NUM_THREADS={platform.cores}, or correct `cores`."
+                f"the board at {address} runs {threads} threads, and '{device.name}' has {device.cores} "
+                f"cores. Start its server with TVM_NUM_THREADS={device.cores}, or correct `cores`."
             )
         yield session
     finally:
@@ -38,15 +37,15 @@ def connect(address: str, platform: Platform) -> Iterator[rpc.RPCSession]:
             session.get_function("CloseRPCConnection")()
 
 
-def load(session: rpc.RPCSession, library: Path, platform: Platform) -> Any:
+def load(session: rpc.RPCSession, library: Path, device: Device) -> Any:
     """Uploads a library and returns it as a remote module. A session loads one library of each name."""
     session.upload(str(library))
     try:
         return session.load_module(library.name)
     except RuntimeError as error:
         raise MachineError(
-            f"the board cannot load a library for '{platform.name}' ({platform.triple}, glibc "
-            f"{platform.glibc}). Check that `rpc` names such a device. It said: {last_line(error)}"
+            f"the board cannot load a library for '{device.name}' ({device.triple}, glibc "
+            f"{device.glibc}). Check that `rpc` names such a device. It said: {last_line(error)}"
         ) from None
 
 
@@ -55,7 +54,7 @@ def last_line(error: BaseException) -> str:
     return str(error).strip().rpartition("\n")[2]
 
 
-def _open(address: str, platform: Platform) -> rpc.RPCSession:
+def _open(address: str, device: Device) -> rpc.RPCSession:
     host, _, port = address.rpartition(":")
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -73,7 +72,7 @@ def _open(address: str, platform: Platform) -> rpc.RPCSession:
         answer = f"no answer in {PATIENCE_SECONDS} s; it may be serving someone else"
     if isinstance(answer, str):
         raise MachineError(
-            f"cannot reach the board of '{platform.name}' at {address} ({answer}). Start its server with "
-            f"`TVM_NUM_THREADS={platform.cores} python -m tvm.exec.rpc_server --host ADDRESS --port {port}`."
+            f"cannot reach the board of '{device.name}' at {address} ({answer}). Start its server with "
+            f"`TVM_NUM_THREADS={device.cores} python -m tvm.exec.rpc_server --host ADDRESS --port {port}`."
         )
     return answer

@@ -1,6 +1,6 @@
 """Facts about this machine that join steps' keys. They are read on every build, so imports stay light."""
 
-from modelbuild.runtime import gpu, processor
+from modelbuild.runtime.api import gpu, processor
 from modelbuild_rules.shared.toolchain import emulator
 
 

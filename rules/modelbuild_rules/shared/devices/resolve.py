@@ -1,52 +1,52 @@
-"""Resolves a step's device with LLVM's help. Only workers that compile import it."""
+"""Resolves a step's device with LLVM's help. It imports TVM, so only workers import it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from tvm.target import Target, codegen
-
 from modelbuild.api import UsageError, suggest
-from modelbuild.runtime.manifest import Platform
-from modelbuild.runtime.processor import INSTRUCTION_SETS
+from modelbuild.runtime.api import Device, linux_on, processor, without_torch
 from modelbuild_compiler.target.machine import Machine
 
+with without_torch():
+    from modelbuild_compiler.target import llvm
 
-def resolve_device(device: Mapping[str, Any], facts: Mapping[str, Any]) -> Platform:
-    """`device` is a `Device.argument()`, and `facts` are the values of its `probes()`."""
-    if "triple" in device:
-        triple, cpu, cores = device["triple"], device["cpu"], device["cores"]
-        features = tuple(device.get("features", ()))
-        _validate(device["name"], triple, cpu, features)
-    else:
+
+def resolve_device(device: Device, facts: Mapping[str, Any]) -> Device:
+    """The device with all that its build file left open. `facts` are the values of its `code_probes`."""
+    if device.is_host:
         host = facts["cpu"]
-        triple, cpu, cores = f"{host['architecture']}-linux-gnu", codegen.llvm_get_system_cpu(), host["cores"]
+        triple = linux_on(host["architecture"]).name
+        device = replace(device, triple=triple, cpu=llvm.host_cpu(), cores=host["cores"])
         # A virtual machine may hide what the processor's name implies, and LLVM may not know a new name.
-        implied, present = set(_instruction_sets(triple, cpu, ())), set(host["features"])
-        features = tuple(sorted([f"+{n}" for n in present - implied] + [f"-{n}" for n in implied - present]))
-    needed = _instruction_sets(triple, cpu, features)
-    return Platform(device["name"], triple, cpu, features, cores, device["glibc"], needed, device.get("cuda"))
+        implied, present = set(_instruction_sets(replace(device, features=()))), set(host["features"])
+        features = [f"+{name}" for name in present - implied] + [f"-{name}" for name in implied - present]
+        device = replace(device, features=tuple(sorted(features)))
+    else:
+        _validate(device)
+    return replace(device, instruction_sets=_instruction_sets(device))
 
 
-def machine_for(platform: Platform) -> Machine:
-    """The platform as the compiler takes it."""
-    return Machine(platform.triple, platform.cpu, platform.features, platform.cores, platform.cuda)
+def machine_for(device: Device) -> Machine:
+    """A resolved device as the compiler takes it."""
+    return Machine(device.triple, device.cpu, device.features, device.cores, device.cuda)
 
 
-def _enabled(triple: str, cpu: str, features: Sequence[str]) -> set[str]:
-    target = Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": list(features)})
-    return set(codegen.llvm_get_cpu_features(target))
+def _enabled(device: Device) -> set[str]:
+    return llvm.enabled_features(machine_for(device))
 
 
-def _instruction_sets(triple: str, cpu: str, features: Sequence[str]) -> tuple[str, ...]:
-    return tuple(sorted(_enabled(triple, cpu, features) & INSTRUCTION_SETS[triple.partition("-")[0]].keys()))
+def _instruction_sets(device: Device) -> tuple[str, ...]:
+    return tuple(sorted(_enabled(device) & processor.INSTRUCTION_SETS[device.architecture].keys()))
 
 
-def _validate(name: str, triple: str, cpu: str, features: Sequence[str]) -> None:
+def _validate(device: Device) -> None:
     """LLVM itself would only warn, and then generate slow code."""
-    known = [str(name) for name in codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple}))]
-    if not codegen.llvm_is_valid_cpu(cpu, triple):
-        raise UsageError(f"[device.{name}]: LLVM has no cpu '{cpu}' for {triple}. {suggest(cpu, known)}")
-    for feature in (signed[1:] for signed in features):
-        if feature not in _enabled(triple, cpu, [f"+{feature}"]):
-            hint = suggest(feature, INSTRUCTION_SETS[triple.partition("-")[0]])
+    name, triple, cpu = device.name, device.triple, device.cpu
+    if not llvm.is_known_cpu(cpu, triple):
+        hint = suggest(cpu, llvm.known_cpus(triple))
+        raise UsageError(f"[device.{name}]: LLVM has no cpu '{cpu}' for {triple}. {hint}")
+    for feature in (signed[1:] for signed in device.features):
+        if feature not in _enabled(replace(device, features=(f"+{feature}",))):
+            hint = suggest(feature, processor.INSTRUCTION_SETS[device.architecture])
             raise UsageError(f"[device.{name}]: LLVM has no feature '{feature}' for {triple}. {hint}")

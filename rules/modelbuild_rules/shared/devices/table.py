@@ -1,17 +1,16 @@
-"""The built-in devices, `[device.NAME]` tables, and how a step names the one that it is for."""
+"""The built-in devices, and those of `[device.NAME]` tables."""
 
 import re
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, ClassVar
 
 from pydantic import Field, field_validator
 
-from modelbuild.api import BadAttribute, Planning, Probe, Section, suggest
+from modelbuild.api import BadAttribute, Planning, Section, suggest
+from modelbuild.runtime.api import ARM_LINUX, HOST, OLDEST_GLIBC, TRIPLES, X86_LINUX, Device, find_triple
+from modelbuild_rules.shared.contracts import from_json, to_json
 
-HOST = "host"
-_X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
-#: TVM's own runtime libraries need this much.
-_OLDEST_GLIBC = "2.28"
+_X86, _ARM = X86_LINUX.name, ARM_LINUX.name
 
 
 class DeviceTable(Section):
@@ -35,8 +34,8 @@ class DeviceTable(Section):
     @field_validator("triple")
     @classmethod
     def _known_triple(cls, triple: str) -> str:
-        if match := re.fullmatch(r"(aarch64|x86_64)(-unknown|-pc|-none)?-linux(-gnu)?", triple):
-            return f"{match[1]}-linux-gnu"
+        if known := find_triple(triple):
+            return known.name
         raise ValueError(f"'{triple}' is not supported: a device runs 64-bit Linux, as '{_ARM}' or '{_X86}'")
 
     @field_validator("features")
@@ -50,8 +49,8 @@ class DeviceTable(Section):
     @field_validator("glibc")
     @classmethod
     def _recent_glibc(cls, glibc: str) -> str:
-        if not re.fullmatch(r"2\.[1-9][0-9]", glibc) or glibc < _OLDEST_GLIBC:
-            raise ValueError(f"expected '{_OLDEST_GLIBC}', which TVM's runtime needs, or a later version")
+        if not re.fullmatch(r"2\.[1-9][0-9]", glibc) or glibc < OLDEST_GLIBC:
+            raise ValueError(f"expected '{OLDEST_GLIBC}', which TVM's runtime needs, or a later version")
         return glibc
 
     @field_validator("rpc")
@@ -63,58 +62,19 @@ class DeviceTable(Section):
         return rpc
 
 
-BUILT_IN: dict[str, dict[str, Any]] = {
-    HOST: {},
-    "x86-64-v3": {"triple": _X86, "cpu": "x86-64-v3", "cores": 8},
-    "x86-64-v4": {"triple": _X86, "cpu": "x86-64-v4", "cores": 8},
-    "raspberry-pi-4": {"triple": _ARM, "cpu": "cortex-a72", "cores": 4},
-    "raspberry-pi-5": {"triple": _ARM, "cpu": "cortex-a76", "cores": 4},
-    "graviton3": {"triple": _ARM, "cpu": "neoverse-v1", "cores": 8},
-    "cuda-sm80": {"triple": _X86, "cpu": "x86-64-v2", "cores": 8, "cuda": "sm_80"},
-    "cuda-sm90": {"triple": _X86, "cpu": "x86-64-v2", "cores": 8, "cuda": "sm_90"},
+BUILT_IN = {
+    device.name: device
+    for device in (
+        Device(HOST),
+        Device("x86-64-v3", _X86, "x86-64-v3", cores=8),
+        Device("x86-64-v4", _X86, "x86-64-v4", cores=8),
+        Device("raspberry-pi-4", _ARM, "cortex-a72", cores=4),
+        Device("raspberry-pi-5", _ARM, "cortex-a76", cores=4),
+        Device("graviton3", _ARM, "neoverse-v1", cores=8),
+        Device("cuda-sm80", _X86, "x86-64-v2", cores=8, cuda="sm_80"),
+        Device("cuda-sm90", _X86, "x86-64-v2", cores=8, cuda="sm_90"),
+    )
 }
-
-
-@dataclass(frozen=True)
-class Device:
-    """A device as far as build files describe it. Only a worker can resolve `host`, which has no triple."""
-
-    name: str
-    triple: str | None = None
-    cpu: str | None = None
-    features: tuple[str, ...] = ()
-    cores: int = 4
-    glibc: str = _OLDEST_GLIBC
-    #: The GPU's architecture, such as `sm_80`.
-    cuda: str | None = None
-    rpc: str | None = None
-
-    @property
-    def architecture(self) -> str | None:
-        return self.triple and self.triple.partition("-")[0]
-
-    def argument(self) -> dict[str, Any]:
-        """For `Step.args["device"]`: all that decides generated code, and so not a board's address."""
-        if self.name == HOST:
-            return {"name": HOST, "glibc": self.glibc}
-        return {name: value for name, value in vars(self).items() if value and name != "rpc"}
-
-    def probes(self) -> dict[str, Probe]:
-        """For `Step.machine`."""
-        return {"cpu": Probe("modelbuild_rules.shared.devices.probes:host")} if self.name == HOST else {}
-
-    def runner_probes(self) -> dict[str, Probe]:
-        """For `Step.machine` of a step that runs a library: how this machine can do that."""
-        if self.rpc or not self.architecture:
-            return {}
-        probes = {"runner": Probe("modelbuild_rules.shared.devices.probes:runner", (self.architecture,))}
-        if self.cuda:
-            probes["gpu"] = Probe("modelbuild_rules.shared.devices.probes:graphics", (self.cuda,))
-        return probes
-
-    def equipment(self) -> list[str]:
-        """For `Step.resources` of a step that runs code on the device."""
-        return [f"board:{self.name}"] if self.rpc else ["gpu"] if self.cuda else []
 
 
 def find_device(name: str, planning: Planning, attribute: str = "device") -> Device:
@@ -123,11 +83,17 @@ def find_device(name: str, planning: Planning, attribute: str = "device") -> Dev
     if name not in tables and name not in BUILT_IN:
         raise BadAttribute(attribute, f"unknown device '{name}'. {suggest(name, {*BUILT_IN, *tables})}")
     declared = tables[name].model_dump(exclude_none=True) if name in tables else {}
-    if name == HOST and declared:
-        raise BadAttribute(attribute, "'host' is always this machine. Give [device.host] another name.")
-    fields = {**BUILT_IN.get(name, {}), **declared}
-    if name != HOST:
-        if "triple" not in fields:
-            raise BadAttribute(attribute, f'[device.{name}] needs a triple, such as triple = "{_ARM}".')
-        fields.setdefault("cpu", "x86-64" if fields["triple"] == _X86 else "generic")
-    return Device(name, **{**fields, "features": tuple(fields.get("features", ()))})
+    if name == HOST:
+        if declared:
+            raise BadAttribute(attribute, "'host' is always this machine. Give [device.host] another name.")
+        return BUILT_IN[HOST]
+    device = from_json(Device, to_json(BUILT_IN.get(name, Device(name))) | declared)
+    if not device.triple:
+        raise BadAttribute(attribute, f'[device.{name}] needs a triple, such as triple = "{_ARM}".')
+    return replace(device, cpu=device.cpu or TRIPLES[device.triple].baseline_cpu)
+
+
+def find_board(device: Device, planning: Planning) -> str | None:
+    """The address of a board that is such a device. It decides no code, and so is no part of `Device`."""
+    table = planning.sections(DeviceTable).get(device.name)
+    return table.rpc if table else None

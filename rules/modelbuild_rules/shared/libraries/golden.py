@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modelbuild.runtime.manifest import Manifest
+from modelbuild.runtime.api import Manifest
 from modelbuild_rules.shared.checks.samples import Feed
 
 _TERMS_FILE = "golden.json"

@@ -9,7 +9,7 @@ import onnx
 import safetensors.numpy
 
 from modelbuild.api import ActionError, Context, suggest
-from modelbuild.runtime.manifest import PARAMETERS_FILE
+from modelbuild.runtime.api import PARAMETERS_FILE
 from modelbuild_compiler.errors import CompileError
 
 GRAPH_FILE = "graph.onnx"
@@ -19,12 +19,12 @@ def write_parameters(values: Mapping[str, np.ndarray], folder: Path) -> None:
     safetensors.numpy.save_file(dict(values), folder / PARAMETERS_FILE)
 
 
-def warn_of_unused_dims(context: Context, graph: onnx.ModelProto) -> None:
+def warn_of_unused_dims(context: Context, graph: onnx.ModelProto, dims: Mapping[str, int]) -> None:
     """A size for a dimension that the model has fixed would otherwise be passed over in silence."""
     dynamic = {dim.dim_param for value in graph.graph.input for dim in value.type.tensor_type.shape.dim} - {
         ""
     }
-    for name in sorted(context.args["dims"].keys() - dynamic):
+    for name in sorted(dims.keys() - dynamic):
         hint = suggest(name, dynamic) if dynamic else "The shapes of its inputs are fixed."
         context.warn(f"dims.{name} has no effect, since the model has no such dynamic dimension. {hint}")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from modelbuild.runtime.manifest import Platform
+from modelbuild.runtime.api import Device
 
 _Word = Annotated[str, Field(pattern=r"^[\w-]{1,128}$")]
 _Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]*$")]
@@ -31,7 +31,7 @@ class Hardware(Document):
     tvm: _Name
 
     @classmethod
-    def of(cls, platform: Platform, tvm: str) -> Self:
+    def of(cls, platform: Device, tvm: str) -> Self:
         same = {name: getattr(platform, name) for name in ("name", "triple", "cpu", "cores", "cuda")}
         return cls(**same, features=tuple(sorted(platform.features)), tvm=tvm)
 

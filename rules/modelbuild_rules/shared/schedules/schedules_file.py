@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from modelbuild.api import ActionError
-from modelbuild.runtime.manifest import Platform
+from modelbuild.runtime.api import Device
 from modelbuild_rules.shared.schedules.entries import Document, Entry, Hardware, merged
 
 SCHEDULES_FILE = "schedules.json"
@@ -32,7 +32,7 @@ class _File(Document):
     devices: list[_Section]
 
 
-def hardware_of(platform: Platform) -> Hardware:
+def hardware_of(platform: Device) -> Hardware:
     return Hardware.of(platform, metadata.version("apache-tvm"))
 
 
@@ -97,7 +97,7 @@ def read(path: Path, name: str) -> Schedules:
     return combined({section.device: section.kernels} for section in sections)
 
 
-def records_for(path: Path, platform: Platform) -> tuple[dict[str, Any], list[str]]:
+def records_for(path: Path, platform: Device) -> tuple[dict[str, Any], list[str]]:
     """The records that the compiler may apply for this platform, by kernel, and warnings."""
     schedules, wanted = read(path, "`schedules`" if path.is_dir() else path.name), hardware_of(platform)
     if wanted not in schedules:

@@ -3,14 +3,11 @@
 import os
 from collections.abc import Iterable
 
-from modelbuild.runtime import processor
-
-_DEBIAN_NAMES = {"aarch64": "arm64", "x86_64": "amd64"}
-_LOADERS = {"aarch64": "lib/ld-linux-aarch64.so.1", "x86_64": "lib64/ld-linux-x86-64.so.2"}
+from modelbuild.runtime.api import linux_on, processor
 
 
 def install_command(architecture: str) -> str:
-    debian = _DEBIAN_NAMES[architecture]
+    debian = linux_on(architecture).debian
     return f"sudo apt-get install qemu-user libc6-{debian}-cross libstdc++6-{debian}-cross"
 
 
@@ -25,8 +22,9 @@ def find(architecture: str) -> list[str] | None:
     qemu = next((path for path in candidates if os.access(path, os.X_OK)), None)
     if qemu and architecture == processor.architecture():
         return [qemu]
-    root = os.environ.get("QEMU_LD_PREFIX") or f"/usr/{architecture}-linux-gnu"
-    libraries = ("lib", "lib64", "usr/lib64", f"usr/lib/{architecture}-linux-gnu")
+    guest = linux_on(architecture)
+    root = os.environ.get("QEMU_LD_PREFIX") or f"/usr/{guest.name}"
+    libraries = ("lib", "lib64", "usr/lib64", f"usr/lib/{guest.name}")
     has_cxx = any(os.path.exists(os.path.join(root, folder, "libstdc++.so.6")) for folder in libraries)
-    has_c = os.path.exists(os.path.join(root, _LOADERS[architecture]))
+    has_c = os.path.exists(os.path.join(root, guest.loader))
     return [qemu, "-L", root] if qemu and has_c and has_cxx else None

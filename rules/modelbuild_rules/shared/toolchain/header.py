@@ -9,8 +9,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from modelbuild.runtime.manifest import PARAMETERS_FILE, Manifest
-from modelbuild.runtime.signature import Tensor
+from modelbuild.runtime.api import PARAMETERS_FILE, Manifest, Tensor
 
 
 def literal(text: str | bytes) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from modelbuild.api import ActionError, MachineError
-from modelbuild.runtime.manifest import Manifest, Platform, read_manifest
+from modelbuild.runtime.api import Device, Manifest, read_manifest
 from modelbuild_rules.shared.toolchain import emulator, zig
 from modelbuild_rules.shared.toolchain.header import model_header
 from modelbuild_rules.shared.toolchain.tvm_runtime import runtime_files
@@ -40,11 +40,11 @@ def compiler_arguments(name: str) -> list[str]:
     return ["-o", name, f"{name}.c", "loader.c", "-Iinclude", *libraries]
 
 
-def compile_program(name: str, device: Platform, folder: Path) -> None:
+def compile_program(name: str, device: Device, folder: Path) -> None:
     zig.cc(compiler_arguments(name), triple=device.triple, glibc=device.glibc, folder=folder)
 
 
-def emulator_command(device: Platform) -> list[str]:
+def emulator_command(device: Device) -> list[str]:
     """qemu, as the device's very processor where it models that one, so that a stray instruction traps."""
     qemu = emulator.find(device.architecture)
     if qemu is None:

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from modelbuild.api import MachineError
-from modelbuild.runtime import processor
+from modelbuild.runtime.api import processor
 from modelbuild_rules.shared.toolchain.folder import tools_folder, writable_tools_folder
 
 VERSIONS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}

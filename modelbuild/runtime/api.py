@@ -1,0 +1,60 @@
+"""The runtime's public API for rules: devices, manifests, and facts about this machine.
+
+The built-in rules import only this and `modelbuild.runtime` itself. Names load on first use, so that a probe
+imports neither NumPy nor TVM.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from modelbuild.runtime import gpu, processor
+
+if TYPE_CHECKING:
+    from modelbuild.runtime.device import HOST, OLDEST_GLIBC, Device
+    from modelbuild.runtime.machine import TVM_VERSION, initialization
+    from modelbuild.runtime.manifest import (
+        LIBRARY_FILE,
+        MANIFEST_FILE,
+        PARAMETERS_FILE,
+        Manifest,
+        is_library,
+        read_manifest,
+    )
+    from modelbuild.runtime.signature import Tensor
+    from modelbuild.runtime.torchless import without_torch
+    from modelbuild.runtime.triples import ARM_LINUX, TRIPLES, X86_LINUX, Triple, find_triple, linux_on
+
+__all__ = [
+    "ARM_LINUX",
+    "HOST",
+    "LIBRARY_FILE",
+    "MANIFEST_FILE",
+    "OLDEST_GLIBC",
+    "PARAMETERS_FILE",
+    "TRIPLES",
+    "TVM_VERSION",
+    "X86_LINUX",
+    "Device",
+    "Manifest",
+    "Tensor",
+    "Triple",
+    "find_triple",
+    "gpu",
+    "initialization",
+    "is_library",
+    "linux_on",
+    "processor",
+    "read_manifest",
+    "without_torch",
+]
+
+_LIGHTEST_FIRST = ("triples", "torchless", "device", "manifest", "machine")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _LIGHTEST_FIRST:
+            module = importlib.import_module(f"modelbuild.runtime.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'modelbuild.runtime.api' has no attribute '{name}'")

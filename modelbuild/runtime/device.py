@@ -1,0 +1,53 @@
+"""A device: the one description of what a library is for, from the build file to manifest.json."""
+
+from dataclasses import dataclass
+
+from modelbuild.runtime import gpu, processor
+
+#: The name of the device that is whichever machine builds for it.
+HOST = "host"
+#: TVM's own runtime libraries need this much.
+OLDEST_GLIBC = "2.28"
+
+
+@dataclass(frozen=True)
+class Device:
+    """Manifests store these fields, by these names.
+
+    A build file leaves `instruction_sets` open, and for `HOST` all but the name and `glibc`. The step that
+    compiles fills them in.
+    """
+
+    name: str
+    #: One of `triples.TRIPLES`.
+    triple: str = ""
+    cpu: str = ""
+    #: LLVM features added to or taken from those of `cpu`.
+    features: tuple[str, ...] = ()
+    cores: int = 4
+    glibc: str = OLDEST_GLIBC
+    #: What a processor must have to run the library, from `processor.INSTRUCTION_SETS`.
+    instruction_sets: tuple[str, ...] = ()
+    #: The GPU's architecture, such as `sm_80`.
+    cuda: str | None = None
+
+    @property
+    def is_host(self) -> bool:
+        return self.name == HOST
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0] or processor.architecture()
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether its architecture is not this machine's."""
+        return self.architecture != processor.architecture()
+
+    def obstacle(self) -> str | None:
+        """Why this machine cannot run the device's code, if it cannot."""
+        if self.is_foreign:
+            return f"it is for {self.architecture}, and this machine is {processor.architecture()}"
+        if lacking := sorted(set(self.instruction_sets) - processor.features()):
+            return f"this machine's processor lacks {', '.join(lacking)}"
+        return gpu.obstacle(self.cuda) if self.cuda else None

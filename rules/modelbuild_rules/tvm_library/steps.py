@@ -1,0 +1,45 @@
+"""What the steps of `tvm_library` take and report."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from modelbuild.runtime.api import Device
+from modelbuild_rules.shared.checks.steps import CheckArguments
+from modelbuild_rules.shared.contracts import Arguments, Count, Measured, Results
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileArguments(Arguments):
+    device: Device
+    dims: dict[str, int]
+    params: Literal["embedded", "separate"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileResults(Results):
+    compiled: Count
+    kernels: int
+    kernels_tuned: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunArguments(CheckArguments):
+    """For `check` and `latency`, which run the library."""
+
+    device: Device
+    dims: dict[str, int]
+    #: The device's `rpc` address.
+    board: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResults(Results):
+    #: Where the library ran: `native`, `emulated`, on its `device`, or `no`.
+    verified: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedResults(Results):
+    one_core_ms: Measured[float]
+    reference_one_core_ms: Measured[float]
+    time_over_onnxruntime: Measured[float]
