@@ -32,7 +32,7 @@ MINILM = {
 
 
 @dataclass(frozen=True)
-class Model:
+class OnnxModel:
     """A function of `models.py`, and its input. One with `tokens` takes their ids and a mask."""
 
     title: str
@@ -42,21 +42,21 @@ class Model:
 
 
 MODELS = {
-    "resnet18": Model("ResNet-18", int8=True),
-    "mobilenet": Model("MobileNetV2", int8=True),
-    "minilm": Model("all-MiniLM-L6-v2", (1, 128), tokens=True, int8=True),
-    "resnet50": Model("ResNet-50"),
-    "efficientnet": Model("EfficientNet-B0"),
-    "convnext": Model("ConvNeXt-atto"),
-    "vit": Model("ViT-S/16"),
-    "distilbert": Model("DistilBERT", (1, 128), tokens=True, int8=True),
-    "gpt2": Model("GPT-2, 4 layers", (1, 64), tokens=True),
-    "llama": Model("Llama, 4 layers", (1, 64), tokens=True),
-    "wav2vec": Model("wav2vec 2.0, 2 layers", (1, 32000)),
-    "unet": Model("U-Net", (1, 3, 256, 256)),
-    "volume": Model("3D network", (1, 1, 48, 48, 48)),
-    "odd": Model("odd and grouped channels", (4, 3, 113, 97)),
-    "recurrent": Model("LSTM and GRU", (1, 100, 80)),
+    "resnet18": OnnxModel("ResNet-18", int8=True),
+    "mobilenet": OnnxModel("MobileNetV2", int8=True),
+    "minilm": OnnxModel("all-MiniLM-L6-v2", (1, 128), tokens=True, int8=True),
+    "resnet50": OnnxModel("ResNet-50"),
+    "efficientnet": OnnxModel("EfficientNet-B0"),
+    "convnext": OnnxModel("ConvNeXt-atto"),
+    "vit": OnnxModel("ViT-S/16"),
+    "distilbert": OnnxModel("DistilBERT", (1, 128), tokens=True, int8=True),
+    "gpt2": OnnxModel("GPT-2, 4 layers", (1, 64), tokens=True),
+    "llama": OnnxModel("Llama, 4 layers", (1, 64), tokens=True),
+    "wav2vec": OnnxModel("wav2vec 2.0, 2 layers", (1, 32000)),
+    "unet": OnnxModel("U-Net", (1, 3, 256, 256)),
+    "volume": OnnxModel("3D network", (1, 1, 48, 48, 48)),
+    "odd": OnnxModel("odd and grouped channels", (4, 3, 113, 97)),
+    "recurrent": OnnxModel("LSTM and GRU", (1, 100, 80)),
 }
 #: The bounds are stated for these.
 MAIN = ("resnet18", "mobilenet", "minilm")
@@ -87,7 +87,7 @@ def targets(name: str, device: str, seconds: int) -> dict[str, dict[str, Any]]:
     return found
 
 
-def samples(model: Model) -> dict[str, np.ndarray]:
+def samples(model: OnnxModel) -> dict[str, np.ndarray]:
     generator, shape = np.random.default_rng(0), (8, *model.shape[1:])
     if model.tokens:
         return {"x": generator.integers(1000, 8000, shape), "mask": np.ones(shape, "int64")}

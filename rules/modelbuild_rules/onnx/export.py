@@ -8,11 +8,11 @@ import onnx
 import torch
 
 from modelbuild.api import ActionError, Context
+from modelbuild_rules.onnx.cleanup import clean_up, inline_constants
 from modelbuild_rules.onnx.construct import construct
 from modelbuild_rules.onnx.declared import PREFIX, DeclaredModel
 from modelbuild_rules.onnx.expected import write_expected
 from modelbuild_rules.onnx.opsets import OLDEST_EXPORTED, at_opset, graph_of
-from modelbuild_rules.onnx.tidy import inline_constants, tidy
 from modelbuild_rules.shared.checks.samples import Feed, seeded_samples
 from modelbuild_rules.shared.checks.signature import (
     InputSpec,
@@ -23,7 +23,7 @@ from modelbuild_rules.shared.checks.signature import (
 )
 from modelbuild_rules.shared.checks.user_errors import users_traceback
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 
 _LARGEST_PROBED = 1025
 # Limits beyond this come from the width of PyTorch's indices, not from the model.
@@ -60,13 +60,13 @@ def export(context: Context) -> None:
     signature = Signature(inputs, sizes)
 
     proto = graph_of(program, context.args["opset"])
-    tidy(proto, inputs, output_names, PREFIX)
+    clean_up(proto, inputs, output_names, PREFIX)
     inline_constants(proto.graph, model.model.state_dict().keys())
     proto = at_opset(proto, context.args["opset"])
     leave_hints(proto, signature)
     context.metric("opset", walk.opset(proto))
     feeds = seeded_samples(signature_of(proto)).feeds
-    Model(proto, context.scratch).write(context.out)
+    OnnxModel(proto, context.scratch).write(context.out)
     # Random inputs may not suit the model. That is for the check to report, unless it has a dataset.
     with contextlib.suppress(ActionError):
         write_expected(context.out, [model.run(feed) for feed in feeds])

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from modelbuild.api import ActionError, Context, suggest
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 from modelbuild_rules.shared.graphs.inference import infer_values
 
 _HALF, _FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
@@ -21,12 +21,12 @@ _SIMPLE |= {"Reshape", "Shape", "Slice", "Split", "Squeeze", "Sub", "Transpose",
 
 
 def convert(context: Context) -> None:
-    model = Model.read(context.input("model"))
+    model = OnnxModel.read(context.input("model"))
     to_half(model, _kept_nodes(model.proto.graph, context.args["keep_fp32"]))
     model.write(context.out)
 
 
-def with_rounding(model: Model) -> Model:
+def with_rounding(model: OnnxModel) -> OnnxModel:
     """The model with each fp16 value really rounded, as it is on a device that computes in fp16.
 
     On processors, ONNX Runtime keeps float32 between fp16 nodes, which hides overflow. It cannot see
@@ -59,7 +59,7 @@ def _kept_nodes(graph: onnx.GraphProto, patterns: list[str]) -> set[str]:
     return kept
 
 
-def to_half(model: Model, kept: set[str]) -> None:
+def to_half(model: OnnxModel, kept: set[str]) -> None:
     """Every value keeps its name, so that the two graphs can be compared node by node."""
     graph = model.proto.graph
     del graph.value_info[:]

@@ -17,12 +17,12 @@ from modelbuild_rules.shared.checks.reference import intermediates
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.checks.tolerance import FP32, Difference
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 
 _KEPT_VALUES = 2**16
 
 
-def first_stray_node(source: DeclaredModel, model: Model, feed: Feed) -> str | None:
+def first_stray_node(source: DeclaredModel, model: OnnxModel, feed: Feed) -> str | None:
     with _Recorder() as recorder:
         source.run(feed)
     values, graph = intermediates(model, feed), model.proto.graph

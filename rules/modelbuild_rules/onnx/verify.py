@@ -18,7 +18,7 @@ from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples, describe_shapes, samples_for, seeded_samples
 from modelbuild_rules.shared.checks.signature import signature_of
 from modelbuild_rules.shared.checks.tolerance import FP32, TO_FP16
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 
 if TYPE_CHECKING:
     from modelbuild_rules.onnx.declared import DeclaredModel
@@ -35,7 +35,7 @@ _UNREPEATABLE = (
 
 
 def verify(context: Context) -> None:
-    model = Model.read(context.input("model"))
+    model = OnnxModel.read(context.input("model"))
     is_half = context.has_input("float")
     tolerance = TO_FP16 if is_half else FP32
     rounding = with_rounding(model) if is_half else model
@@ -53,7 +53,7 @@ def verify(context: Context) -> None:
             return _UNREPEATABLE
         exact = model
         if is_half:
-            exact = Model.read(context.input("float"))
+            exact = OnnxModel.read(context.input("float"))
             unrounded = replace(comparison, actual=Reference(exact).run(samples.feeds), tolerance=FP32)
             if not assess(unrounded, {}, None).problems:
                 return "\n".join(filter(None, [first_drift(exact, rounding, feed, tolerance), _KEEP]))

@@ -14,7 +14,7 @@ from modelbuild_rules.shared.checks.samples import samples_for
 from modelbuild_rules.shared.checks.signature import Signature, leave_hints, signature_of
 from modelbuild_rules.shared.checks.tolerance import tolerance_for
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import MODEL, Model, tensors
+from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel, tensors
 from modelbuild_rules.shared.graphs.upgrade import fit_ir_version, modernize
 
 
@@ -35,7 +35,7 @@ def normalize(context: Context) -> None:
             raise ActionError(f"dims: no input has the dimension '{name}'. {suggest(name, signature.sizes)}")
         sizes = {**signature.sizes, **{name: (size,) for name, size in dims.items()}}
         leave_hints(proto, Signature(signature.inputs, sizes))
-    Model(proto, original.folder).write(context.out)
+    OnnxModel(proto, original.folder).write(context.out)
     try:
         onnx.checker.check_model(context.out / MODEL)
     except onnx.checker.ValidationError as error:
@@ -44,7 +44,7 @@ def normalize(context: Context) -> None:
 
 
 def verify(context: Context) -> None:
-    original, model = _read(context), Model.read(context.input("model"))
+    original, model = _read(context), OnnxModel.read(context.input("model"))
     fit_ir_version(original.proto)
     samples = samples_for(context, signature_of(model.proto))
     runtime = Reference(model)
@@ -64,7 +64,7 @@ def verify(context: Context) -> None:
     judge_onnx_cost(context, model, samples)
 
 
-def _read(context: Context) -> Model:
+def _read(context: Context) -> OnnxModel:
     """The file as it is, with private copies of its external data."""
     shown = Path(context.args["path"])
     if context.input("path").is_dir():
@@ -81,7 +81,7 @@ def _read(context: Context) -> Model:
     for tensor in tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _fetch({entry.key: entry.value for entry in tensor.external_data}, shown, context.scratch)
-    return Model(proto, context.scratch)
+    return OnnxModel(proto, context.scratch)
 
 
 def _fetch(place: dict[str, str], model: Path, folder: Path) -> None:

@@ -12,7 +12,7 @@ from modelbuild.api import ActionError
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 
 METHODS = ("mse", "minmax", "percentile")
 
@@ -48,7 +48,7 @@ class Histogram:
         return float(np.sum(self._counts * (clipping**2 + rounding)))
 
 
-def observe(model: Model, names: Sequence[str], feeds: Sequence[Feed]) -> dict[str, Histogram]:
+def observe(model: OnnxModel, names: Sequence[str], feeds: Sequence[Feed]) -> dict[str, Histogram]:
     inputs = {value.name for value in model.proto.graph.input}
     computed = [name for name in names if name not in inputs]
     runtime = Reference(model, computed, repeatable=True) if computed else None

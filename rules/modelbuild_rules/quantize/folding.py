@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 from modelbuild_rules.shared.graphs.inference import resolve_casts
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -20,7 +20,7 @@ PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FOLDED = ".folded"
 
 
-def folded(original: Model) -> Model:
+def folded(original: OnnxModel) -> OnnxModel:
     model = original.copy()
     graph = model.proto.graph
     del graph.value_info[:]
@@ -70,7 +70,7 @@ def _drop_copies(proto: onnx.ModelProto) -> None:
     walk.rename(graph, sources)
 
 
-def _store_computed_weights(model: Model) -> None:
+def _store_computed_weights(model: OnnxModel) -> None:
     """Evaluates the weights that the graph transposes, splits or normalizes before it uses them."""
     graph = model.proto.graph
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
@@ -106,7 +106,7 @@ def _store_computed_weights(model: Model) -> None:
         node.input[:] = [stored.get(name, name) for name in node.input]
 
 
-def _fold_batch_norms(model: Model) -> None:
+def _fold_batch_norms(model: OnnxModel) -> None:
     graph = model.proto.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     producers, readers, names = walk.producers(graph), walk.readers(graph), walk.Names(graph)

@@ -1,4 +1,4 @@
-"""Makes int8 models from one float model, by any recipe, folding and calibrating only once."""
+"""Makes int8 models from one float model, by any scheme, folding and calibrating only once."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -17,13 +17,13 @@ from modelbuild_rules.quantize.placement import place
 from modelbuild_rules.quantize.rewrite import DynamicRewriter, StaticRewriter
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 
 _METADATA = "modelbuild.quantization"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Scheme:
     #: How activations' ranges are calibrated; None quantizes them dynamically.
     method: str | None
     per_channel: bool
@@ -39,8 +39,8 @@ class Recipe:
         return ", ".join(filter(None, words)) + f", {len(self.floats)} more in float" * bool(self.floats)
 
     @classmethod
-    def of(cls, proto: onnx.ModelProto) -> "Recipe":
-        """The recipe that made a model."""
+    def of(cls, proto: onnx.ModelProto) -> "Scheme":
+        """The scheme that made a model."""
         stored = json.loads(next(entry.value for entry in proto.metadata_props if entry.key == _METADATA))
         return cls(stored["method"], stored["per_channel"], tuple(stored["floats"]))
 
@@ -48,7 +48,7 @@ class Recipe:
 class Quantizer:
     def __init__(
         self,
-        model: Model,
+        model: OnnxModel,
         arithmetic: Arithmetic,
         exclude: Sequence[str],
         calibration: Callable[[], Sequence[Feed]],
@@ -67,16 +67,16 @@ class Quantizer:
             raise ActionError("exclude leaves no layer to quantize")
         self._ranges: dict[str, dict[str, tuple[float, float]]] = {}
 
-    def layers(self, recipe: Recipe) -> list[Layer]:
-        """The layers that `recipe` quantizes. Dynamic convolutions are slower than float ones."""
-        able = (layer for layer in self._allowed if recipe.method or not layer.is_convolution)
-        return [layer for layer in able if layer.name not in recipe.floats]
+    def layers(self, scheme: Scheme) -> list[Layer]:
+        """The layers that `scheme` quantizes. Dynamic convolutions are slower than float ones."""
+        able = (layer for layer in self._allowed if scheme.method or not layer.is_convolution)
+        return [layer for layer in able if layer.name not in scheme.floats]
 
-    def build(self, recipe: Recipe) -> Model:
+    def build(self, scheme: Scheme) -> OnnxModel:
         """The model is valid until the next one is built."""
-        layers = self.layers(recipe)
-        common = (self.float_model, layers, self.arithmetic, recipe.per_channel)
-        if method := recipe.method:
+        layers = self.layers(scheme)
+        common = (self.float_model, layers, self.arithmetic, scheme.per_channel)
+        if method := scheme.method:
             if method not in self._ranges:
                 self._ranges[method] = {name: seen.range(method) for name, seen in self._histograms.items()}
             placement = place(self.float_model.proto.graph, layers)
@@ -84,7 +84,7 @@ class Quantizer:
         else:
             model = DynamicRewriter(*common).rewritten()
         walk.keep(model.proto.metadata_props, lambda entry: entry.key != _METADATA)
-        model.proto.metadata_props.add(key=_METADATA, value=json.dumps({"version": 1, **asdict(recipe)}))
+        model.proto.metadata_props.add(key=_METADATA, value=json.dumps({"version": 1, **asdict(scheme)}))
         return model.loadable(self._scratch / "candidate")
 
     @cached_property

@@ -16,7 +16,7 @@ from modelbuild_rules.quantize.folding import PRODUCTS, along, bias_of, source_n
 from modelbuild_rules.quantize.layers import Layer
 from modelbuild_rules.quantize.placement import Placement
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 
 # Half of int32 is left for the sum of products.
 _LARGEST_BIAS = 2**30
@@ -27,7 +27,7 @@ class _Rewriter:
     """Builds the new graph node by node. Subclasses rewrite the products; tables are the same for both."""
 
     def __init__(
-        self, model: Model, layers: Sequence[Layer], arithmetic: Arithmetic, per_channel: bool
+        self, model: OnnxModel, layers: Sequence[Layer], arithmetic: Arithmetic, per_channel: bool
     ) -> None:
         self._model, self._arithmetic, self._per_channel = model, arithmetic, per_channel
         self._layers = {layer.result: layer for layer in layers}
@@ -38,7 +38,7 @@ class _Rewriter:
         self._namesakes: dict[str, str] = {}
         self._weights: dict[tuple[Any, ...], tuple[str, str]] = {}
 
-    def rewritten(self) -> Model:
+    def rewritten(self) -> OnnxModel:
         old = self._model.proto
         for original in old.graph.node:
             node = onnx.NodeProto()
@@ -60,7 +60,7 @@ class _Rewriter:
         )
         proto.graph.initializer.extend(t for t in (*self._floats.values(), *self._added) if t.name in read)
         walk.take_free_names(proto.graph, self._namesakes)
-        return Model(proto, self._model.folder)
+        return OnnxModel(proto, self._model.folder)
 
     def _rewrite(self, node: onnx.NodeProto, layer: Layer | None) -> None:
         raise NotImplementedError
@@ -107,7 +107,7 @@ class DynamicRewriter(_Rewriter):
     """Matrix products quantize their input as they run."""
 
     def __init__(
-        self, model: Model, layers: Sequence[Layer], arithmetic: Arithmetic, per_channel: bool
+        self, model: OnnxModel, layers: Sequence[Layer], arithmetic: Arithmetic, per_channel: bool
     ) -> None:
         super().__init__(model, layers, arithmetic, per_channel)
         self._sources: dict[str, list[str]] = {}
@@ -142,7 +142,7 @@ class StaticRewriter(_Rewriter):
 
     def __init__(
         self,
-        model: Model,
+        model: OnnxModel,
         layers: Sequence[Layer],
         arithmetic: Arithmetic,
         per_channel: bool,

@@ -55,7 +55,7 @@ class Quantize(PythonRule):
         )
         plain = Step(
             "quantize",
-            "modelbuild_rules.quantize.convert:quantize",
+            "modelbuild_rules.quantize.quantizing:quantize",
             args=args.json(),
             inputs=inputs,
             # LLVM says which instructions a device has.
@@ -67,7 +67,7 @@ class Quantize(PythonRule):
         check = replace(
             plain,
             name="check",
-            function="modelbuild_rules.quantize.convert:verify",
+            function="modelbuild_rules.quantize.quantizing:verify",
             inputs={**inputs, "quantized": Output("quantize")},
             publish=False,
         )

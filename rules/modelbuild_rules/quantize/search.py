@@ -1,4 +1,4 @@
-"""`mode = "auto"`: finds a recipe for which `check` holds, with as few weights in float as it can."""
+"""`mode = "auto"`: finds a scheme for which `check` holds, with as few weights in float as it can."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -6,9 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modelbuild.api import ActionError
-from modelbuild_rules.quantize.division import Division
-from modelbuild_rules.quantize.harm import HARM_SAMPLES, describe_harm, output_error, rank_layers
-from modelbuild_rules.quantize.quantizer import Quantizer, Recipe
+from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
+from modelbuild_rules.quantize.sensitivity import (
+    SENSITIVITY_SAMPLES,
+    describe_sensitivity,
+    output_error,
+    rank_layers,
+)
+from modelbuild_rules.quantize.split import SampleSplit
 from modelbuild_rules.shared.checks.judge import DEFAULT_SCORE_DROP, Comparison, assess
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.tolerance import TO_INT8
@@ -28,46 +33,46 @@ class _Trial:
     is_safe: bool
 
 
-class Search:
+class SchemeSearch:
     def __init__(
         self,
         quantizer: Quantizer,
-        division: Division,
+        split: SampleSplit,
         limits: dict[str, Any],
         metric: Callable[..., Any] | None,
     ) -> None:
-        self._quantizer, self._division, self._limits, self._metric = quantizer, division, limits, metric
+        self._quantizer, self._split, self._limits, self._metric = quantizer, split, limits, metric
         self._max_bytes = limits.get("max_bytes", float("inf"))
-        self.samples = division.searched()
+        self.samples = split.searched()
         self._expected = Reference(quantizer.float_model, repeatable=True).run(self.samples.feeds)
-        self.trials: dict[Recipe, _Trial] = {}
+        self.trials: dict[Scheme, _Trial] = {}
 
-    def choose(self, starts: Sequence[Recipe]) -> Recipe:
+    def choose(self, starts: Sequence[Scheme]) -> Scheme:
         """`starts` quantize every layer; the earlier wins a tie."""
-        fitting = [recipe for recipe in starts if self._trial(recipe).size <= self._max_bytes]
+        fitting = [scheme for scheme in starts if self._trial(scheme).size <= self._max_bytes]
         if not fitting:
             raise ActionError(
-                f"the smallest int8 model has {min(self._trial(recipe).size for recipe in starts):,} bytes, "
+                f"the smallest int8 model has {min(self._trial(scheme).size for scheme in starts):,} bytes, "
                 f"above check.max_bytes = {self._max_bytes:,}"
             )
-        fitting.sort(key=lambda recipe: self._trial(recipe).error)
+        fitting.sort(key=lambda scheme: self._trial(scheme).error)
         if safe := next(filter(self._is_safe, fitting), None):
             return safe
-        harm = rank_layers(self._quantizer, fitting[0], self._division.searched(HARM_SAMPLES))
-        if safe := self._with_floats(fitting[0], list(harm)):
+        sensitivity = rank_layers(self._quantizer, fitting[0], self._split.searched(SENSITIVITY_SAMPLES))
+        if safe := self._with_floats(fitting[0], list(sensitivity)):
             return safe
-        tried = [recipe for recipe, trial in self.trials.items() if trial.size <= self._max_bytes]
-        best = min(tried, key=lambda recipe: (bool(self.trials[recipe].problems), self.trials[recipe].error))
+        tried = [scheme for scheme, trial in self.trials.items() if trial.size <= self._max_bytes]
+        best = min(tried, key=lambda scheme: (bool(self.trials[scheme].problems), self.trials[scheme].error))
         if problems := self.trials[best].problems:
             within = " within check.max_bytes" * ("max_bytes" in self._limits)
             heading = (
                 f"check holds for none of {len(self.trials)} int8 models. On {len(self.samples):,} search "
                 f"samples, the closest{within} ({best}) gives:"
             )
-            raise ActionError("\n  ".join([heading, *problems]) + f"\n{describe_harm(harm)}")
+            raise ActionError("\n  ".join([heading, *problems]) + f"\n{describe_sensitivity(sensitivity)}")
         return best
 
-    def _with_floats(self, start: Recipe, worst_first: list[str]) -> Recipe | None:
+    def _with_floats(self, start: Scheme, worst_first: list[str]) -> Scheme | None:
         ladder = [start]
         for name in worst_first:
             rung = replace(start, floats=(*ladder[-1].floats, name))
@@ -76,22 +81,22 @@ class Search:
         height = bisect.bisect_left(ladder, True, key=self._is_safe)
         if height == len(ladder):
             return None
-        recipe = ladder[height]
+        scheme = ladder[height]
         sizes = {layer.name: layer.size for layer in self._quantizer.all_layers}
-        for name in sorted(recipe.floats[:-1], key=lambda name: -sizes[name])[:_SECOND_CHANCES]:
-            if self._is_safe(leaner := replace(recipe, floats=tuple(n for n in recipe.floats if n != name))):
-                recipe = leaner
-        return recipe
+        for name in sorted(scheme.floats[:-1], key=lambda name: -sizes[name])[:_SECOND_CHANCES]:
+            if self._is_safe(leaner := replace(scheme, floats=tuple(n for n in scheme.floats if n != name))):
+                scheme = leaner
+        return scheme
 
-    def _fits(self, recipe: Recipe) -> bool:
-        return "max_bytes" not in self._limits or self._quantizer.build(recipe).size() <= self._max_bytes
+    def _fits(self, scheme: Scheme) -> bool:
+        return "max_bytes" not in self._limits or self._quantizer.build(scheme).size() <= self._max_bytes
 
-    def _is_safe(self, recipe: Recipe) -> bool:
-        return self._trial(recipe).is_safe and self._trial(recipe).size <= self._max_bytes
+    def _is_safe(self, scheme: Scheme) -> bool:
+        return self._trial(scheme).is_safe and self._trial(scheme).size <= self._max_bytes
 
-    def _trial(self, recipe: Recipe) -> _Trial:
-        if recipe not in self.trials:
-            model = self._quantizer.build(recipe)
+    def _trial(self, scheme: Scheme) -> _Trial:
+        if scheme not in self.trials:
+            model = self._quantizer.build(scheme)
             actual = Reference(model, repeatable=True).run(self.samples.feeds)
             comparison = Comparison(
                 ("the float model", "int8"), self.samples, self._expected, actual, TO_INT8
@@ -100,9 +105,9 @@ class Search:
             stricter = replace(comparison, tolerance=_DEFAULT_WITH_MARGIN)
             is_safe = not problems and not assess(stricter, _with_margin(self._limits), self._metric).problems
             error = output_error(self.samples, self._expected, actual)
-            self.trials[recipe] = _Trial(error, model.size(), problems, is_safe)
-            print(f"{recipe}: error {error:g}, {model.size():,} bytes", *problems, sep="; ")
-        return self.trials[recipe]
+            self.trials[scheme] = _Trial(error, model.size(), problems, is_safe)
+            print(f"{scheme}: error {error:g}, {model.size():,} bytes", *problems, sep="; ")
+        return self.trials[scheme]
 
 
 def _with_margin(limits: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from modelbuild_rules.shared.checks.samples import Feed, Samples, samples_for, s
 from modelbuild_rules.shared.checks.signature import Signature, signature_of
 from modelbuild_rules.shared.checks.tolerance import TO_INT8, Tolerance, tolerance_for
 from modelbuild_rules.shared.devices import probes
-from modelbuild_rules.shared.graphs.files import MODEL, Model
+from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel
 from modelbuild_rules.shared.libraries import golden
 from modelbuild_rules.shared.libraries.parts import compiler_errors, write_parameters
 from modelbuild_rules.tvm_library import speed
@@ -34,7 +34,7 @@ def check(context: Context) -> None:
     weighed = (library / name for name in (LIBRARY_FILE, PARAMETERS_FILE) if name in manifest.files)
     judge_size(context, sum(path.stat().st_size for path in weighed))
 
-    model = Model.read(context.input("model"), unedited=True)
+    model = OnnxModel.read(context.input("model"), unedited=True)
     signature = signature_of(model.proto).bind(args.dims)
     samples = samples_for(context, signature)
     reference = Reference(model)

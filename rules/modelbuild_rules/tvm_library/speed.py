@@ -12,7 +12,7 @@ from modelbuild.runtime import load
 from modelbuild.runtime.api import processor, read_manifest
 from modelbuild_rules.shared.checks.reference import open_session
 from modelbuild_rules.shared.checks.samples import Feed
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 from modelbuild_rules.tvm_library.steps import SpeedResults
 
 #: How many times slower than ONNX Runtime a library may be without a warning.
@@ -36,7 +36,7 @@ def latency_ms(library: Path, feed: Feed, board: str | None) -> float:
     return _median_ms(lambda: _seconds(time.perf_counter, lambda: model(**feed)))
 
 
-def compare(context: Context, library: Path, model: Model, feed: Feed) -> None:
+def compare(context: Context, library: Path, model: OnnxModel, feed: Feed) -> None:
     """Each side runs on the calling thread and is charged its CPU time, which other jobs hardly change."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

@@ -10,7 +10,7 @@ import numpy as np
 from modelbuild.api import ActionError, Context, MachineError
 from modelbuild_rules.shared.checkpoints import safetensors_file
 from modelbuild_rules.shared.checkpoints.reader import read_checkpoint
-from modelbuild_rules.shared.checkpoints.tensor import DTYPES_BY_NAME, Index, Tensor, Unreadable
+from modelbuild_rules.shared.checkpoints.tensor import DTYPES_BY_NAME, Index, StoredTensor, Unreadable
 from modelbuild_rules.weights import keys, selection
 
 
@@ -48,7 +48,7 @@ def run(context: Context) -> None:
         context.metric("selected", selected)
 
 
-def _converted(name: str, tensor: Tensor, dtype: str | None) -> Tensor:
+def _converted(name: str, tensor: StoredTensor, dtype: str | None) -> StoredTensor:
     if dtype is None or not tensor.is_float or tensor.dtype.name == dtype:
         return tensor
 
@@ -74,7 +74,7 @@ def _require_space(needed: int, folder: Path) -> None:
         )
 
 
-def _require_finite(checkpoint: str, tensors: Mapping[str, Tensor], may_be_infinite: set[str]) -> None:
+def _require_finite(checkpoint: str, tensors: Mapping[str, StoredTensor], may_be_infinite: set[str]) -> None:
     """This is the first pass over the values, so it is also where damage to them shows."""
     faults = []
     for name, tensor in tensors.items():
@@ -97,7 +97,7 @@ def _require_finite(checkpoint: str, tensors: Mapping[str, Tensor], may_be_infin
         raise ActionError("\n".join([f"{checkpoint} has non-finite weights:", *faults[:10], *more, advice]))
 
 
-def _compare(tensors: Mapping[str, Tensor], output: Path) -> None:
+def _compare(tensors: Mapping[str, StoredTensor], output: Path) -> None:
     """Loads the output as a later step would, and insists on every bit."""
     written = read_checkpoint(output).tree.flat()
     for name in sorted(tensors.keys() | written.keys()):
@@ -105,7 +105,7 @@ def _compare(tensors: Mapping[str, Tensor], output: Path) -> None:
             raise ActionError(f"'{name}' in {output.name} differs from the checkpoint when it is read back.")
 
 
-def _equal(first: Tensor | None, second: Tensor | None) -> bool:
+def _equal(first: StoredTensor | None, second: StoredTensor | None) -> bool:
     if not first or not second or (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     pairs = zip(first.blocks(), second.blocks(), strict=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from modelbuild.api import ActionError
-from modelbuild_rules.shared.checkpoints.tensor import Tensor, Tree
+from modelbuild_rules.shared.checkpoints.tensor import StoredTensor, Tree
 from modelbuild_rules.weights import keys
 
 #: How `select` names the checkpoint's outermost dict.
@@ -19,7 +19,7 @@ _TRAINING = re.compile(
     re.I,
 )
 
-Tensors = dict[str, Tensor]
+Tensors = dict[str, StoredTensor]
 
 
 def candidates(root: Tree) -> dict[str, Tensors]:
@@ -71,7 +71,7 @@ def _search(tree: Tree, path: str, name: str, strict: bool) -> Iterator[tuple[st
     own = Tree()
     nested = False
     for key, child in tree.items():
-        if isinstance(child, Tensor):
+        if isinstance(child, StoredTensor):
             own[key] = child
         elif not (child.from_optimizer or _TRAINING.fullmatch(key)):
             found = list(_search(child, f"{path}.{key}" if path else key, key, strict))
@@ -79,7 +79,7 @@ def _search(tree: Tree, path: str, name: str, strict: bool) -> Iterator[tuple[st
             nested |= bool(found)
             if not found and (path or tree.from_module):
                 own[key] = child
-    direct = {key: child for key, child in own.items() if isinstance(child, Tensor)}
+    direct = {key: child for key, child in own.items() if isinstance(child, StoredTensor)}
     parameters = any(("." in key and direct[key].shape) or key in ("weight", "bias") for key in direct)
     named = not nested and (_MODEL.fullmatch(name) or _AVERAGED.fullmatch(name))
     if own and (tree.from_module or parameters or named or (direct and not strict)):

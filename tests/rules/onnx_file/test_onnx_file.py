@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from modelbuild_rules.quantize.arithmetic import PORTABLE
-from modelbuild_rules.quantize.quantizer import Quantizer, Recipe
+from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.graphs import files
 from rules.support import Net, Project, infer, normal, perceptron, relative_error, residual_net
@@ -92,12 +92,12 @@ def test_external_data_gives_the_same_bytes_and_is_in_the_key(built):
 def test_a_model_past_the_limit_is_a_file_set_that_runs_and_quantizes(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "INLINE_LIMIT", 2000)
     feed = {"x": normal(4, 3, 8, 8)}
-    expected = Reference(files.Model(residual_net().model("logits"), tmp_path))(feed)["logits"]
-    files.Model(residual_net().model("logits"), tmp_path).write(tmp_path)
+    expected = Reference(files.OnnxModel(residual_net().model("logits"), tmp_path))(feed)["logits"]
+    files.OnnxModel(residual_net().model("logits"), tmp_path).write(tmp_path)
     np.testing.assert_allclose(infer(tmp_path / files.MODEL, feed)["logits"], expected, atol=1e-5)
 
     (out := tmp_path / "int8").mkdir()
-    quantizer = Quantizer(files.Model.read(tmp_path), PORTABLE, [], lambda: [feed], tmp_path)
-    quantizer.build(Recipe("minmax", per_channel=True)).write(out)
+    quantizer = Quantizer(files.OnnxModel.read(tmp_path), PORTABLE, [], lambda: [feed], tmp_path)
+    quantizer.build(Scheme("minmax", per_channel=True)).write(out)
     assert (out / files.DATA).exists()
     assert relative_error(infer(out / files.MODEL, feed)["logits"], expected) < 0.05

@@ -198,7 +198,7 @@ def test_a_fault_fails_the_build_and_is_named(built, name, phrases):
         ("uncalibrated", 200, 200),
     ],
 )
-def test_auto_leaves_only_the_harmful_layer_in_float_and_is_judged_on_other_samples(
+def test_auto_leaves_only_the_sensitive_layer_in_float_and_is_judged_on_other_samples(
     built, name, searched, judged
 ):
     metrics = built.metrics(name)

@@ -7,9 +7,9 @@ import pytest
 from modelbuild_rules.onnx.half import to_half, with_rounding
 from modelbuild_rules.quantize.arithmetic import PORTABLE, Arithmetic
 from modelbuild_rules.quantize.calibration import METHODS, observe
-from modelbuild_rules.quantize.quantizer import Quantizer, Recipe
+from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
 from modelbuild_rules.shared.checks.reference import Reference
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 from rules.support import Net, normal, perceptron, relative_error, stored
 
 FEED = {"x": normal(16, 4, 6, 6)}
@@ -59,13 +59,13 @@ def assert_close(model, original, error):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_conversion_is_a_valid_graph_close_to_the_original(seed, tmp_path):
-    original = Model(random_net(seed), tmp_path)
+    original = OnnxModel(random_net(seed), tmp_path)
     arithmetic = [PORTABLE, Arithmetic("int8"), Arithmetic("int8", symmetric=True)][seed % 3]
     quantizer = Quantizer(original, arithmetic, [], lambda: [FEED], tmp_path)
     assert_close(quantizer.float_model, original, 1e-5)
     floats = tuple(layer.name for layer in quantizer.all_layers[seed % 4 :: 3])
-    for recipe in (Recipe("mse", True), Recipe("minmax", False, floats), Recipe(None, seed % 2 == 0)):
-        assert_close(quantizer.build(recipe), original, 0.1)
+    for scheme in (Scheme("mse", True), Scheme("minmax", False, floats), Scheme(None, seed % 2 == 0)):
+        assert_close(quantizer.build(scheme), original, 0.1)
     half = original.copy()
     to_half(half, set(floats))
     assert_close(half, original, 5e-3)
@@ -74,8 +74,8 @@ def test_every_conversion_is_a_valid_graph_close_to_the_original(seed, tmp_path)
 def test_dead_channels_keep_their_bias(tmp_path):
     net = perceptron()
     net.weights["logits.weight"][:2] *= np.float32([[0], [1e-12]])
-    original, feed = Model(net.model("logits"), tmp_path), {"x": normal(8, 32)}
-    model = Quantizer(original, PORTABLE, [], lambda: [feed], tmp_path).build(Recipe("mse", True))
+    original, feed = OnnxModel(net.model("logits"), tmp_path), {"x": normal(8, 32)}
+    model = Quantizer(original, PORTABLE, [], lambda: [feed], tmp_path).build(Scheme("mse", True))
     np.testing.assert_allclose(
         Reference(model)(feed)["logits"][0, :2], net.weights["logits.bias"][:2], rtol=1e-4
     )
@@ -84,8 +84,8 @@ def test_dead_channels_keep_their_bias(tmp_path):
 def test_a_weight_that_stands_out_keeps_all_eight_bits_in_a_portable_model(tmp_path):
     net = perceptron()
     net.weights["fc1.weight"][0, :3] = [0, 50, 0]
-    quantizer = Quantizer(Model(net.model("logits"), tmp_path), PORTABLE, [], list, tmp_path)
-    weights = stored(quantizer.build(Recipe(None, True)).proto.graph)["fc1.weight"].astype(int)
+    quantizer = Quantizer(OnnxModel(net.model("logits"), tmp_path), PORTABLE, [], list, tmp_path)
+    weights = stored(quantizer.build(Scheme(None, True)).proto.graph)["fc1.weight"].astype(int)
     assert weights[1, 0] == 127
     assert np.abs(weights[1:] + weights[:-1]).max() <= 128
 
@@ -94,6 +94,6 @@ def test_calibration_methods_treat_an_outlier_differently(tmp_path):
     values = normal(2_000_000)
     values[0] = 100
     net = Net(x=["n"])
-    seen = observe(Model(net.model(net.node("Relu", "y", "x")), tmp_path), ["x"], [{"x": values}])["x"]
+    seen = observe(OnnxModel(net.model(net.node("Relu", "y", "x")), tmp_path), ["x"], [{"x": values}])["x"]
     highs = {method: seen.range(method)[1] for method in METHODS}
     assert 4 < highs["percentile"] < 5 < highs["mse"] < 100 <= highs["minmax"] < 101

@@ -15,7 +15,7 @@ from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Samples, dataset_samples, seeded_samples
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature, signature_of
 from modelbuild_rules.shared.checks.tolerance import FP16, FP32, TO_INT8
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 from rules.support import Net, normal, residual_net
 
 VALUES = normal(100, 10)
@@ -158,7 +158,7 @@ def test_the_first_node_at_which_another_runtime_goes_wrong_is_named(only_when_f
         if not only_when_fused or "block.1" not in [output.name for output in proto.graph.output]:
             for node in proto.graph.node:
                 node.op_type = "Abs" if node.name == "inner/Relu" else node.op_type
-        return list(Reference(Model(proto, Path()))(feed).values())
+        return list(Reference(OnnxModel(proto, Path()))(feed).values())
 
-    model = Model(residual_net().model("logits"), Path())
+    model = OnnxModel(residual_net().model("logits"), Path())
     assert "'inner/Relu'" in first_divergence(model, {"x": normal(2, 3, 8, 8)}, faulty, FP32)

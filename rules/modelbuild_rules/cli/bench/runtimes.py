@@ -69,10 +69,10 @@ def _prepare(context: Context) -> tuple[Feed, dict[str, int], int]:
     """The feed, the sizes that it gives to dynamic dimensions, and the ONNX model's bytes."""
     from modelbuild_rules.shared.checks.samples import dataset_samples, read_arrays, seeded_samples
     from modelbuild_rules.shared.checks.signature import signature_of
-    from modelbuild_rules.shared.graphs.files import Model, size_on_disk
+    from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
 
     options, folder = context.args["bench"], context.input("model")
-    signature = signature_of(Model.read(folder).proto)
+    signature = signature_of(OnnxModel.read(folder).proto)
     batches = {dim: 1 for spec in signature.inputs for dim in spec.shape[:1] if isinstance(dim, str)}
     bound = signature.bind(batches | options["dims"])
     if options["input"]:

@@ -7,7 +7,7 @@ from modelbuild_rules.cli.init.sizes import choose_dims
 from modelbuild_rules.cli.inspect.onnx import read_graph
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.signature import signature_of
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 from modelbuild_rules.shared.graphs.upgrade import modernize
 
 
@@ -15,5 +15,5 @@ def probe(context: Context) -> None:
     path = Path(context.args["path"]).absolute()
     proto = modernize(read_graph(path))
     context.metric(
-        "notes", choose_dims(context, signature_of(proto).inputs, Reference(Model(proto, path.parent)))
+        "notes", choose_dims(context, signature_of(proto).inputs, Reference(OnnxModel(proto, path.parent)))
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelbuild.api import ActionError
 from modelbuild_rules.shared.checkpoints.reader import read_checkpoint
-from modelbuild_rules.shared.checkpoints.tensor import Tensor
+from modelbuild_rules.shared.checkpoints.tensor import StoredTensor
 from modelbuild_rules.weights import keys, selection
 
 
@@ -17,7 +17,7 @@ def describe(path: Path) -> dict[str, Any]:
     unused = [
         name
         for name, child in contents.tree.items()
-        if taken.isdisjoint([child] if isinstance(child, Tensor) else child.flat().values())
+        if taken.isdisjoint([child] if isinstance(child, StoredTensor) else child.flat().values())
     ]
     return {
         "format": contents.format,

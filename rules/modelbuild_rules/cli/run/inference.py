@@ -13,7 +13,7 @@ from modelbuild.runtime.api import is_library, read_manifest
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import LABELS, Feed, dataset_samples
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature, signature_of
-from modelbuild_rules.shared.graphs.files import MODEL, Model
+from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel
 from modelbuild_rules.tvm_library.execution import NATIVE, runner_for
 
 
@@ -66,7 +66,7 @@ def _open(
     label: str, folder: Path, board: str | None
 ) -> tuple[Signature, Callable[[Sequence[Feed]], list[Feed]]]:
     if (folder / MODEL).is_file():
-        model = Model.read(folder)
+        model = OnnxModel.read(folder)
         return signature_of(model.proto), Reference(model).run
     if not is_library(folder):
         raise UsageError(f"{label} is neither a library nor an ONNX model")

@@ -14,7 +14,7 @@ from modelbuild_rules.shared.checkpoints.rebuild import sizes
 from modelbuild_rules.shared.checkpoints.tensor import (
     DTYPES_BY_NAME,
     Index,
-    Tensor,
+    StoredTensor,
     Tree,
     Unreadable,
     damaged,
@@ -23,14 +23,14 @@ from modelbuild_rules.shared.checkpoints.tensor import (
 )
 
 #: Reads the tensor that is saved in a shard, given the shard's name, an offset and a length.
-ChunkReader = Callable[[str, int, int], Tensor]
+ChunkReader = Callable[[str, int, int], StoredTensor]
 
 
 @dataclass(frozen=True)
 class _Chunk:
     start: tuple[int, ...]
     shape: tuple[int, ...]
-    tensor: Tensor
+    tensor: StoredTensor
 
     @functools.cached_property
     def box(self) -> Index:
@@ -64,7 +64,7 @@ class Metadata:
             tree[leaf] = self._tensor(name, entry.state, read)
         return root
 
-    def _tensor(self, name: str, entry: dict[str, Any], read: ChunkReader) -> Tensor:
+    def _tensor(self, name: str, entry: dict[str, Any], read: ChunkReader) -> StoredTensor:
         properties = entry["properties"].state
         kind = origin(properties["dtype"] if isinstance(properties, dict) else properties[0])
         if (dtype := DTYPES_BY_NAME.get(kind.removeprefix("torch."))) is None:
@@ -81,7 +81,7 @@ class Metadata:
         for chunk in chunks:
             if (chunk.tensor.shape, chunk.tensor.dtype) != (chunk.shape, dtype):
                 raise damaged(f"a chunk of '{name}' does not have the shape and type given for it")
-        return Tensor(dtype, shape, functools.partial(_assemble, chunks, dtype))
+        return StoredTensor(dtype, shape, functools.partial(_assemble, chunks, dtype))
 
 
 def _assemble(chunks: list[_Chunk], dtype: np.dtype, index: Index) -> np.ndarray:

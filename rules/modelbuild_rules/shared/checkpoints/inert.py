@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from modelbuild_rules.shared.checkpoints.mapped import Window
+from modelbuild_rules.shared.checkpoints.mapped import MemoryStream
 from modelbuild_rules.shared.checkpoints.tensor import damaged, truncated
 
 
@@ -90,7 +90,7 @@ def unpickle(data: memoryview) -> Pickled:
 
 def _scan(data: memoryview) -> int:
     """Finds the pickle's end, and refuses sizes that the unpickler would allocate before checking."""
-    stream = Window(data)
+    stream = MemoryStream(data)
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):  # type: ignore[arg-type]
             if opcode.name.endswith("PUT") and argument > count:  # type: ignore[operator]

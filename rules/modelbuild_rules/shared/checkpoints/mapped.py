@@ -26,7 +26,7 @@ def map_file(file: IO[bytes]) -> memoryview:
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-class Window(io.RawIOBase):
+class MemoryStream(io.RawIOBase):
     """A stream over memory. Unlike `BytesIO`, it copies only what is read."""
 
     def __init__(self, data: memoryview) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from modelbuild_rules.shared.checkpoints import packed
 from modelbuild_rules.shared.checkpoints.inert import Inert, origin
 from modelbuild_rules.shared.checkpoints.rebuild import Storages, rebuild
-from modelbuild_rules.shared.checkpoints.tensor import MAX_TENSORS, Tensor, Tree, Unreadable, damaged
+from modelbuild_rules.shared.checkpoints.tensor import MAX_TENSORS, StoredTensor, Tree, Unreadable, damaged
 
 MAX_DEPTH = 100
 
@@ -20,10 +20,10 @@ class Finder:
         self._declarations = declarations
         # A pickle is a graph: each object is visited once, and a path that returns to one ends there.
         # An entry holds its object, so that no other takes its id.
-        self._seen: dict[int, tuple[object, Tree | Tensor | None]] = {}
+        self._seen: dict[int, tuple[object, Tree | StoredTensor | None]] = {}
         self._counts: dict[int, int] = {}
 
-    def find(self, value: Any, depth: int = 0) -> Tree | Tensor | None:
+    def find(self, value: Any, depth: int = 0) -> Tree | StoredTensor | None:
         if not isinstance(value, dict | list | tuple | Inert):
             return None
         if depth > MAX_DEPTH:
@@ -33,7 +33,7 @@ class Finder:
             self._seen[id(value)] = value, self._convert(value, depth + 1)
         return self._seen[id(value)][1]
 
-    def _convert(self, value: Any, depth: int) -> Tree | Tensor | None:
+    def _convert(self, value: Any, depth: int) -> Tree | StoredTensor | None:
         if isinstance(value, Inert) and (tensor := rebuild(value, self._storages)):
             return tensor
         entries = _entries(value)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from modelbuild_rules.shared.checkpoints.tensor import Tensor, Tree
+from modelbuild_rules.shared.checkpoints.tensor import StoredTensor, Tree
 
 _LINEAR = re.compile(r"(.*\.|)_packed_params\._packed_params")
 _EMBEDDING = re.compile(r"(.*\.|)_packed_params\._packed_weight")
@@ -11,15 +11,11 @@ _CELL = re.compile(r"(.*\.|)_packed_weight_(ih|hh)")
 _RECURRENT = re.compile(r"(.*\.|)_all_weight_values\.(\d+)\.param")
 
 
-def is_packed(key: str) -> bool:
-    return any(pattern.fullmatch(key) for pattern in (_LINEAR, _EMBEDDING, _CELL, _RECURRENT))
-
-
 def unpack(state: Tree) -> None:
     """Rewrites a state_dict in place. A packed value is a tree of nested tuples, numbered from "0"."""
     stacks: dict[str, dict[int, Tree]] = {}
     for key, value in list(state.items()):
-        if isinstance(value, Tensor):
+        if isinstance(value, StoredTensor):
             if found := _EMBEDDING.fullmatch(key):
                 state[found[1] + "weight"] = state.pop(key)
             continue
@@ -44,13 +40,13 @@ def unpack(state: Tree) -> None:
 
     # A quantized layer also stores the scale of its output, which a float layer has no place for.
     for key, value in list(state.items()):
-        if key.rpartition(".")[2] == "weight" and isinstance(value, Tensor) and value.dequantized:
+        if key.rpartition(".")[2] == "weight" and isinstance(value, StoredTensor) and value.dequantized:
             for name in ("scale", "zero_point"):
                 state.pop(key.removesuffix("weight") + name, None)
 
 
-def _tree(value: Tree | Tensor) -> Tree:
-    if isinstance(value, Tensor):
+def _tree(value: Tree | StoredTensor) -> Tree:
+    if isinstance(value, StoredTensor):
         raise TypeError("a packed layer has an unknown layout")
     return value
 

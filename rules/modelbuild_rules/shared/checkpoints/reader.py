@@ -10,7 +10,7 @@ from modelbuild.api import ActionError
 from modelbuild_rules.shared.checkpoints import distributed, layout, safetensors_file, torch_legacy
 from modelbuild_rules.shared.checkpoints.mapped import map_path
 from modelbuild_rules.shared.checkpoints.signatures import identify
-from modelbuild_rules.shared.checkpoints.tensor import Tensor, Tree, Unreadable, damaged, truncated
+from modelbuild_rules.shared.checkpoints.tensor import StoredTensor, Tree, Unreadable, damaged, truncated
 from modelbuild_rules.shared.checkpoints.torch_archive import Archive
 
 
@@ -53,7 +53,7 @@ def _reading(name: str) -> Iterator[None]:
 
 def _read_file(path: Path) -> Contents:
     data = map_path(path)
-    found: Tree | Tensor | None
+    found: Tree | StoredTensor | None
     with _reading(path.name):
         match identify(data):
             case "safetensors":
@@ -67,7 +67,7 @@ def _read_file(path: Path) -> Contents:
                 raise Unreadable("is an ONNX model, not a checkpoint. Use the `onnx_file` rule for it.")
             case "elf":
                 raise Unreadable("is a compiled library, not a checkpoint.")
-        if isinstance(found, Tensor):
+        if isinstance(found, StoredTensor):
             raise Unreadable("holds one tensor without a name. Save the model's state_dict() in it.")
     return Contents(path.name, kind, found or Tree())
 
@@ -105,7 +105,7 @@ def _read_distributed(index: Path) -> Contents:
     def shard(name: str) -> memoryview:
         return map_path(index.parent / name)
 
-    def chunk(name: str, offset: int, length: int) -> Tensor:
+    def chunk(name: str, offset: int, length: int) -> StoredTensor:
         with _reading(name):
             identify(shard(name))
             if offset + length > len(shard(name)):
@@ -113,7 +113,7 @@ def _read_distributed(index: Path) -> Contents:
                     f"{index.name} needs {offset + length:,} bytes, and it holds {len(shard(name)):,}"
                 )
             tensor = Archive(shard(name)[offset : offset + length]).tensors()
-            if not isinstance(tensor, Tensor):
+            if not isinstance(tensor, StoredTensor):
                 raise damaged(f"it has no tensor at byte {offset:,}")
             return tensor
 

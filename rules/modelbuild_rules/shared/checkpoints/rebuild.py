@@ -11,7 +11,7 @@ from modelbuild_rules.shared.checkpoints.inert import Inert, origin
 from modelbuild_rules.shared.checkpoints.tensor import (
     DTYPES_BY_NAME,
     Index,
-    Tensor,
+    StoredTensor,
     extents,
     unsupported,
     view,
@@ -59,7 +59,7 @@ def sizes(value: object) -> tuple[int, ...]:
     return extents(value.args[0] if isinstance(value, Inert) else value)
 
 
-def rebuild(call: Inert, storages: Storages) -> Tensor | None:
+def rebuild(call: Inert, storages: Storages) -> StoredTensor | None:
     """The tensor that `call` would have made, if it would have made one."""
     module, _, function = call.origin.rpartition(".")
     if module not in ("torch._utils", "torch._tensor", "torch.tensor") or not function.startswith(
@@ -90,7 +90,7 @@ def rebuild(call: Inert, storages: Storages) -> Tensor | None:
     return unsupported(f"is a {kind.replace('_', ' ')}. Save it as a dense CPU tensor, or `drop` it.")
 
 
-def _strided(storage: Storage, args: tuple[Any, ...]) -> Tensor:
+def _strided(storage: Storage, args: tuple[Any, ...]) -> StoredTensor:
     if storage.dtype not in DTYPES_BY_NAME:
         return unsupported(f"has the type {storage.dtype}, which is not supported. Convert it, or `drop` it.")
     (offset,) = extents(args[1:2])
@@ -99,7 +99,7 @@ def _strided(storage: Storage, args: tuple[Any, ...]) -> Tensor:
     )
 
 
-def _flagged(tensor: Tensor, flags: Any = None) -> Tensor:
+def _flagged(tensor: StoredTensor, flags: Any = None) -> StoredTensor:
     """Applies the negation and conjugation that torch records as flags rather than computes."""
     operations = [apply for flag, apply in (("neg", np.negative), ("conj", np.conj)) if flag in (flags or ())]
     if not operations:
@@ -109,7 +109,7 @@ def _flagged(tensor: Tensor, flags: Any = None) -> Tensor:
     )
 
 
-def _dequantized(integers: Tensor, quantizer: tuple[Any, ...], storages: Storages) -> Tensor:
+def _dequantized(integers: StoredTensor, quantizer: tuple[Any, ...], storages: Storages) -> StoredTensor:
     scheme, scale, zero_point, *axis = quantizer
     along = [-1 if [position] == axis else 1 for position in range(len(integers.shape))]
 
@@ -126,4 +126,4 @@ def _dequantized(integers: Tensor, quantizer: tuple[Any, ...], storages: Storage
         centred = integers.read(index).astype(precision) - zero_points[index].astype(precision)
         return np.asarray(centred * scales[index].astype(precision), np.float32)
 
-    return Tensor(np.dtype("float32"), integers.shape, read, dequantized=True)
+    return StoredTensor(np.dtype("float32"), integers.shape, read, dequantized=True)

@@ -10,7 +10,7 @@ import safetensors
 from modelbuild_rules.shared.checkpoints.mapped import map_path
 from modelbuild_rules.shared.checkpoints.tensor import (
     DTYPES,
-    Tensor,
+    StoredTensor,
     Tree,
     Unreadable,
     damaged,
@@ -66,7 +66,7 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return table
 
 
-def _tensor(entry: dict, body: memoryview) -> Tensor:
+def _tensor(entry: dict, body: memoryview) -> StoredTensor:
     if entry["dtype"] not in DTYPES:
         return unsupported(
             f"has the type {entry['dtype']}, which is not supported. Convert it, or `drop` it."
@@ -75,7 +75,7 @@ def _tensor(entry: dict, body: memoryview) -> Tensor:
     return view(lambda: content, len(content), DTYPES[entry["dtype"]], extents(entry["shape"]))
 
 
-def write(tensors: Mapping[str, Tensor], path: Path) -> None:
+def write(tensors: Mapping[str, StoredTensor], path: Path) -> None:
     """The bytes depend on names, types, shapes and values alone."""
     # Widest types first, so that every tensor is aligned without padding.
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))

@@ -52,7 +52,7 @@ def truncated(detail: str) -> Unreadable:
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class StoredTensor:
     dtype: np.dtype
     shape: tuple[int, ...]
     read: Callable[[Index], np.ndarray]
@@ -88,7 +88,7 @@ class Tensor:
             yield np.ascontiguousarray(self.read(index)).reshape(-1)
 
 
-class Tree(dict[str, "Tree | Tensor"]):
+class Tree(dict[str, "Tree | StoredTensor"]):
     """The part of a checkpoint's nested containers that leads to tensors."""
 
     #: It is a module or a module's state_dict, whatever its keys look like.
@@ -98,18 +98,18 @@ class Tree(dict[str, "Tree | Tensor"]):
     #: The numbers and texts beside the tensors, such as an epoch.
     scalars: Mapping[str, float | str] = MappingProxyType({})
 
-    def flat(self) -> dict[str, Tensor]:
+    def flat(self) -> dict[str, StoredTensor]:
         """Every tensor below, by its dotted path."""
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, StoredTensor] = {}
         for name, tensor in self._leaves(""):
             if name in tensors:
                 raise ActionError(f"two tensors in the checkpoint collide: both are named '{name}'.")
             tensors[name] = tensor
         return tensors
 
-    def _leaves(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    def _leaves(self, prefix: str) -> Iterator[tuple[str, StoredTensor]]:
         for name, child in self.items():
-            if isinstance(child, Tensor):
+            if isinstance(child, StoredTensor):
                 yield prefix + name, child
             else:
                 yield from child._leaves(f"{prefix}{name}.")
@@ -131,7 +131,7 @@ def view(
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None = None,
     offset: int = 0,
-) -> Tensor:
+) -> StoredTensor:
     """A tensor inside the `nbytes` that `load` returns. Strides and offset count elements."""
     size = math.prod(shape)
     if strides is None:
@@ -149,13 +149,13 @@ def view(
     def read(index: Index) -> np.ndarray:
         return np.ndarray(shape, dtype, load(), offset * dtype.itemsize, steps)[index or ...]
 
-    return Tensor(dtype, shape, read)
+    return StoredTensor(dtype, shape, read)
 
 
-def unsupported(predicate: str) -> Tensor:
+def unsupported(predicate: str) -> StoredTensor:
     """Stands for a tensor that cannot be read, which is no fault unless somebody wants its values."""
 
     def read(index: Index) -> NoReturn:
         raise Unreadable(predicate)
 
-    return Tensor(np.dtype("uint8"), (), read, fault=predicate)
+    return StoredTensor(np.dtype("uint8"), (), read, fault=predicate)

@@ -10,10 +10,10 @@ import zlib
 from typing import Any
 
 from modelbuild_rules.shared.checkpoints.inert import unpickle
-from modelbuild_rules.shared.checkpoints.mapped import Window, map_file
+from modelbuild_rules.shared.checkpoints.mapped import MemoryStream, map_file
 from modelbuild_rules.shared.checkpoints.objects import Finder
 from modelbuild_rules.shared.checkpoints.rebuild import Storage, storage_dtype
-from modelbuild_rules.shared.checkpoints.tensor import Tensor, Tree, Unreadable, damaged, truncated
+from modelbuild_rules.shared.checkpoints.tensor import StoredTensor, Tree, Unreadable, damaged, truncated
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MODULE_CLASS = re.compile(
@@ -25,7 +25,7 @@ class Archive:
     def __init__(self, data: memoryview) -> None:
         self._data = data
         try:
-            self._zip = zipfile.ZipFile(Window(data))
+            self._zip = zipfile.ZipFile(MemoryStream(data))
         except (zipfile.BadZipFile, OSError, NotImplementedError) as error:
             if b"PK\5\6" not in bytes(data[-(1 << 16) : -18]):
                 raise truncated("its zip archive has no end") from None
@@ -43,7 +43,7 @@ class Archive:
             raise Unreadable("was saved on a big-endian machine. Load it with torch here and save it again.")
         self.is_torchscript = "constants.pkl" in self._records
 
-    def tensors(self) -> Tree | Tensor | None:
+    def tensors(self) -> Tree | StoredTensor | None:
         found = Finder(self._storage, functools.cache(self._declarations)).find(
             unpickle(self._read("data.pkl")).value
         )

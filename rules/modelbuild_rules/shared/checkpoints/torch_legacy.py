@@ -10,7 +10,7 @@ from modelbuild_rules.shared.checkpoints.objects import Finder
 from modelbuild_rules.shared.checkpoints.rebuild import Storage, storage_dtype
 from modelbuild_rules.shared.checkpoints.tensor import (
     DTYPES_BY_NAME,
-    Tensor,
+    StoredTensor,
     Tree,
     damaged,
     extents,
@@ -20,7 +20,7 @@ from modelbuild_rules.shared.checkpoints.tensor import (
 _MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def tensors(data: memoryview) -> Tree | Tensor | None:
+def tensors(data: memoryview) -> Tree | StoredTensor | None:
     first = unpickle(data)
     if first.value != _MAGIC:
         return Finder(_embedded_storage).find(first.value)

@@ -12,13 +12,13 @@ from modelbuild_rules.shared.checks.reference import intermediates
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.checks.tolerance import Difference, Tolerance
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model
+from modelbuild_rules.shared.graphs.files import OnnxModel
 
 #: Runs a graph on the other side and returns its outputs, in order.
 Runner = Callable[[onnx.ModelProto, Feed], Sequence[np.ndarray]]
 
 
-def first_divergence(model: Model, feed: Feed, run: Runner, tolerance: Tolerance) -> str | None:
+def first_divergence(model: OnnxModel, feed: Feed, run: Runner, tolerance: Tolerance) -> str | None:
     """Compares `model` on ONNX Runtime with the same graph on another runtime.
 
     One graph that returns every value is tried first. Exposing values keeps a compiler from fusing
@@ -51,7 +51,11 @@ def first_divergence(model: Model, feed: Feed, run: Runner, tolerance: Tolerance
 
 
 def first_drift(
-    before: Model, after: Model, feed: Feed, tolerance: Tolerance, aliases: Mapping[str, str] | None = None
+    before: OnnxModel,
+    after: OnnxModel,
+    feed: Feed,
+    tolerance: Tolerance,
+    aliases: Mapping[str, str] | None = None,
 ) -> str | None:
     """Compares a graph with a conversion of it. `aliases` gives the values that `after` renamed."""
     converted = intermediates(after, feed)
@@ -95,7 +99,7 @@ def _closest_miss(graph: onnx.GraphProto, expected: Feed, actual: Feed, toleranc
     return _first_miss(graph, expected, actual, replace(tolerance, relative=largest / 2)) if largest else None
 
 
-def _returning(model: Model, values: Feed) -> onnx.ModelProto:
+def _returning(model: OnnxModel, values: Feed) -> onnx.ModelProto:
     """The part of the model that computes `values`, with all its inputs and its tensors loaded."""
     proto = model.copy().proto
     del proto.graph.output[:]

@@ -11,7 +11,7 @@ from modelbuild_rules.shared.checks.reference import latency_ms
 from modelbuild_rules.shared.checks.samples import Feed, Samples, describe_shapes
 from modelbuild_rules.shared.checks.scores import accuracy, user_score
 from modelbuild_rules.shared.checks.tolerance import Difference, Tolerance, output_difference
-from modelbuild_rules.shared.graphs.files import Model, size_on_disk
+from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
 
 #: Given a feed on which two sides differ, describes the first node at which they part.
 Locator = Callable[[Feed], str | None]
@@ -78,7 +78,7 @@ def judge_latency(context: Context, measure: Callable[[], float]) -> None:
             raise ActionError(f"one inference takes {latency:.4g} ms, above check.max_latency_ms = {limit:g}")
 
 
-def judge_onnx_cost(context: Context, model: Model, samples: Samples) -> None:
+def judge_onnx_cost(context: Context, model: OnnxModel, samples: Samples) -> None:
     """Size and latency for an ONNX artifact. It is timed on this machine, with its smallest feed."""
     judge_size(context, size_on_disk(model.folder))
     feed = min(samples.feeds, key=lambda feed: sum(array.size for array in feed.values()))

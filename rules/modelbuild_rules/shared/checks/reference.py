@@ -14,7 +14,7 @@ import onnxruntime
 from modelbuild.api import ActionError
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import MODEL, Model
+from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel
 
 INTEGER_OPERATORS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QGemm"}
 INTEGER_OPERATORS |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention"}
@@ -30,7 +30,7 @@ class Reference:
     """
 
     def __init__(
-        self, model: Model, values: Sequence[str] | None = None, *, repeatable: bool = False
+        self, model: OnnxModel, values: Sequence[str] | None = None, *, repeatable: bool = False
     ) -> None:
         if values is not None:
             model = model.copy()
@@ -65,7 +65,7 @@ class Reference:
         return list(self.each(feeds))
 
 
-def intermediates(model: Model, feed: Feed) -> Feed:
+def intermediates(model: OnnxModel, feed: Feed) -> Feed:
     """Every floating-point tensor that the graph computes from its inputs, in the graph's order."""
     graph = model.proto.graph
     varying = walk.activations(graph)
@@ -73,7 +73,7 @@ def intermediates(model: Model, feed: Feed) -> Feed:
     return {n: v for n, v in values.items() if isinstance(v, np.ndarray) and v.dtype.kind == "f" and v.size}
 
 
-def latency_ms(model: Model, feed: Feed) -> float:
+def latency_ms(model: OnnxModel, feed: Feed) -> float:
     """The median time of one inference on this machine, with all of ONNX Runtime's optimizations."""
     session = open_session(model, onnxruntime.SessionOptions())
     times: list[float] = []
@@ -86,7 +86,7 @@ def latency_ms(model: Model, feed: Feed) -> float:
     return statistics.median(times) * 1000
 
 
-def open_session(model: Model, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+def open_session(model: OnnxModel, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     onnxruntime.disable_telemetry_events()
     options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry(

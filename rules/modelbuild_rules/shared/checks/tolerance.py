@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from modelbuild_rules.shared.checks.reference import INTEGER_OPERATORS, Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples
 from modelbuild_rules.shared.graphs import walk
-from modelbuild_rules.shared.graphs.files import Model, tensors
+from modelbuild_rules.shared.graphs.files import OnnxModel, tensors
 
 # Values this low are fills for masked positions, and say nothing about the size of the others.
 _MASKED = -1e9
@@ -102,7 +102,7 @@ def output_difference(
     return Difference(*map(np.concatenate, sides))
 
 
-def tolerance_for(model: Model, samples: Samples, expected: Sequence[Feed]) -> Tolerance:
+def tolerance_for(model: OnnxModel, samples: Samples, expected: Sequence[Feed]) -> Tolerance:
     """The default for running `model` on another runtime, given ONNX Runtime's `expected` results."""
     nodes = list(walk.all_nodes(model.proto.graph))
     if any(node.op_type in (*_QUANTIZERS, *INTEGER_OPERATORS) for node in nodes):
@@ -118,7 +118,7 @@ def tolerance_for(model: Model, samples: Samples, expected: Sequence[Feed]) -> T
     return FP16 if types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16} else FP32
 
 
-def _jittered(model: Model) -> Model:
+def _jittered(model: OnnxModel) -> OnnxModel:
     """The model with each value moved by up to one part in 10,000 just before it is quantized."""
     model = model.copy()
     graph = model.proto.graph

@@ -21,7 +21,7 @@ _PAGE = 4096
 
 
 @dataclass(frozen=True)
-class Model:
+class OnnxModel:
     """A graph whose external tensors, if it has any, stay unread in `folder`."""
 
     proto: onnx.ModelProto
@@ -30,14 +30,14 @@ class Model:
     unedited: bool = False
 
     @classmethod
-    def read(cls, folder: Path, *, unedited: bool = False) -> "Model":
+    def read(cls, folder: Path, *, unedited: bool = False) -> "OnnxModel":
         """The model among the outputs of an `onnx`, `onnx_file` or `quantize` target."""
         return cls(onnx.load(folder / MODEL, load_external_data=False), folder, unedited)
 
-    def copy(self) -> "Model":
+    def copy(self) -> "OnnxModel":
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
-        return Model(proto, self.folder)
+        return OnnxModel(proto, self.folder)
 
     def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -50,7 +50,7 @@ class Model:
         outside = (t for t in tensors(self.proto) if t.data_location == onnx.TensorProto.EXTERNAL)
         return int(self.proto.ByteSize()) + sum(map(_byte_count, outside))
 
-    def loadable(self, folder: Path) -> "Model":
+    def loadable(self, folder: Path) -> "OnnxModel":
         """This model or, if edits made it too large to serialize, a copy in `folder`, which is replaced."""
         held = (t for t in tensors(self.proto) if t.data_location != onnx.TensorProto.EXTERNAL)
         if sum(map(_byte_count, held)) <= INLINE_LIMIT:
@@ -58,7 +58,7 @@ class Model:
         folder.mkdir(exist_ok=True)
         (folder / DATA).unlink(missing_ok=True)
         self.write(folder)
-        return Model.read(folder)
+        return OnnxModel.read(folder)
 
     def write(self, folder: Path) -> None:
         """Writes the same bytes however the tensors were stored. The graph is not usable afterwards."""

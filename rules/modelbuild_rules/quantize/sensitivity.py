@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from modelbuild_rules.quantize.quantizer import Quantizer, Recipe
+from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples
 from modelbuild_rules.shared.checks.tolerance import output_difference
 
-#: Harm takes one run for each layer, so it is measured on few samples.
-HARM_SAMPLES = 32
+#: Sensitivity takes one run for each layer, so it is measured on few samples.
+SENSITIVITY_SAMPLES = 32
 
 _SHOWN = 5
 
@@ -24,17 +24,17 @@ def output_error(samples: Samples, expected: Sequence[Feed], actual: Sequence[Fe
     return float(f"{np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max():.3g}")
 
 
-def rank_layers(quantizer: Quantizer, recipe: Recipe, samples: Samples) -> dict[str, float]:
+def rank_layers(quantizer: Quantizer, scheme: Scheme, samples: Samples) -> dict[str, float]:
     """The error of the outputs when only one layer is quantized, for each layer, the worst first."""
     expected = Reference(quantizer.float_model, repeatable=True).run(samples.feeds)
-    names, harm = [layer.name for layer in quantizer.layers(recipe)], {}
+    names, sensitivity = [layer.name for layer in quantizer.layers(scheme)], {}
     for name in names:
-        alone = replace(recipe, floats=(*recipe.floats, *(other for other in names if other != name)))
+        alone = replace(scheme, floats=(*scheme.floats, *(other for other in names if other != name)))
         actual = Reference(quantizer.build(alone), repeatable=True).run(samples.feeds)
-        harm[name] = output_error(samples, expected, actual)
-    return dict(sorted(harm.items(), key=lambda item: -item[1]))
+        sensitivity[name] = output_error(samples, expected, actual)
+    return dict(sorted(sensitivity.items(), key=lambda item: -item[1]))
 
 
-def describe_harm(harm: dict[str, float]) -> str:
-    lines = [f"  {name}: {error:.3g}" for name, error in list(harm.items())[:_SHOWN]]
-    return "\n".join(["The most harmful layers, by the relative error that each causes alone:", *lines])
+def describe_sensitivity(sensitivity: dict[str, float]) -> str:
+    lines = [f"  {name}: {error:.3g}" for name, error in list(sensitivity.items())[:_SHOWN]]
+    return "\n".join(["The most sensitive layers, by the relative error that each causes alone:", *lines])

@@ -13,7 +13,9 @@ from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.inference import resolve_casts
 
 
-def tidy(proto: onnx.ModelProto, inputs: Sequence[InputSpec], output_names: list[str], prefix: str) -> None:
+def clean_up(
+    proto: onnx.ModelProto, inputs: Sequence[InputSpec], output_names: list[str], prefix: str
+) -> None:
     """`prefix` is what the exporter put before the names of the model's parameters and modules."""
     graph = proto.graph
     _name_dimensions(graph, inputs)

@@ -1,6 +1,6 @@
-"""Divides a target's samples among calibration, the search and the final judgement.
+"""Splits a target's samples among calibration, the search and the final judgement.
 
-Both steps divide them alike, from the same inputs. The search never sees a sample that judges it.
+Both steps split them alike, from the same inputs. The search never sees a sample that judges it.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ _SEARCHED = 512
 _JUDGED_BY_DEFAULT = 128
 
 
-class Division:
+class SampleSplit:
     def __init__(self, context: Context, signature: Signature) -> None:
         self._signature = signature
         self._is_search = context.args["mode"] == "auto"
