@@ -4,18 +4,19 @@ import hashlib
 from pathlib import Path
 
 from modelbuild.api import ActionError, Context
+from modelbuild_rules.checkpoint.steps import VerifyArguments
 from modelbuild_rules.shared.checkpoints.layout import CONFIG, names_below
 
 
 def verify(context: Context) -> None:
-    _require(context.input("path"), context.args["sha256"])
+    _require(context.input("path"), VerifyArguments.of(context).sha256)
 
 
 def verify_download(context: Context) -> None:
     """The hub shows each file's digest, so for weights in one file that is the digest to declare."""
     folder = context.input("path")
     weights = [name for name in names_below(folder) if name != CONFIG]
-    _require(folder / weights[0] if len(weights) == 1 else folder, context.args["sha256"])
+    _require(folder / weights[0] if len(weights) == 1 else folder, VerifyArguments.of(context).sha256)
 
 
 def sha256(path: Path) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from modelbuild.api import ActionError, Context, MachineError
 from modelbuild_rules.checkpoint.digest import sha256
+from modelbuild_rules.checkpoint.steps import DownloadArguments, ResolveArguments, ResolveResults
 from modelbuild_rules.shared.checkpoints import layout
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -15,9 +16,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 def resolve(context: Context) -> None:
     """Writes the commit to a file, so that the download is keyed on it however it was named."""
-    commit = resolve_commit(context.args["hub"], context.pinned or context.args["revision"])
+    args = ResolveArguments.of(context)
+    commit = resolve_commit(args.hub, context.pinned or args.revision)
     context.pin(commit)
-    context.metric("commit", commit)
+    ResolveResults(commit=commit).report(context)
     (context.out / "commit").write_text(commit)
 
 
@@ -70,7 +72,7 @@ class Snapshot:
 
 def download(context: Context) -> None:
     """Fetches one format of the weights and the configuration, of all that a repository holds."""
-    model = context.args["hub"]
+    model = DownloadArguments.of(context).hub
     snapshot = Snapshot(model, (context.input("commit") / "commit").read_text(), context.scratch)
     entry = snapshot.entry_file()
     wanted = {entry, layout.CONFIG} & snapshot.names
@@ -91,7 +93,7 @@ def _hub(model: str, revision: str) -> Iterator[Any]:
     try:
         from huggingface_hub import HfApi, errors, utils
     except ImportError:
-        raise MachineError("`hub` needs the hub's client. Run: pip install 'modelbuild[hub]'") from None
+        raise MachineError("`hub` needs the hub's client. Run: pip install huggingface-hub") from None
     utils.disable_progress_bars()
     try:
         yield HfApi()

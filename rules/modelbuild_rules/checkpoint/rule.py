@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from modelbuild.api import BadAttribute, Input, Output, Planning, Rule, SourcePath, Step
+from modelbuild_rules.checkpoint.steps import DownloadArguments, ResolveArguments, VerifyArguments
 
 #: `owner/name`, or the bare name of an early model.
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -50,13 +51,13 @@ class Checkpoint(Rule):
             resolve = _step(
                 "resolve",
                 "modelbuild_rules.checkpoint.hub:resolve",
-                args={"hub": self.hub, "revision": revision},
+                args=ResolveArguments(hub=self.hub, revision=revision).json(),
                 pin=f"{self.hub}@{revision}",
             )
             download = _step(
                 "download",
                 "modelbuild_rules.checkpoint.hub:download",
-                args={"hub": self.hub},
+                args=DownloadArguments(hub=self.hub).json(),
                 inputs={"commit": Output("resolve")},
             )
             return [resolve, download, self._verify("verify_download", Output("download"))]
@@ -73,7 +74,7 @@ class Checkpoint(Rule):
         return _step(
             "verify",
             f"modelbuild_rules.checkpoint.digest:{function}",
-            args={"sha256": self.sha256},
+            args=VerifyArguments(sha256=self.sha256).json(),
             inputs={"path": files},
             links=["path"],
             forward=["path"],

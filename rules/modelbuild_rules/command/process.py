@@ -11,16 +11,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelbuild.api import ActionError, Context
+from modelbuild_rules.command.steps import CommandArguments
 from modelbuild_rules.command.template import substitute
 
 _PASSED_ON = ("PATH", "HOME")
 
 
 def run(context: Context) -> None:
-    folder = context.input("srcs") / context.args["folder"]
-    if context.args["folder"]:
+    args = CommandArguments.of(context)
+    folder = context.input("srcs") / args.folder
+    if args.folder:
         folder.mkdir(parents=True, exist_ok=True)
-    for name in context.args["outs"]:
+    for name in args.outs:
         if "/" in name:
             (context.out / name).parent.mkdir(parents=True, exist_ok=True)
     env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
@@ -33,7 +35,7 @@ def run(context: Context) -> None:
 
         argv = [
             substitute(argument, lambda name: plain(context.out if name == "out" else context.input(name)))
-            for argument in context.args["run"]
+            for argument in args.run
         ]
         # The locale's other parts are the same as C's, and a program would read a file for each.
         env |= {"TMPDIR": plain(context.scratch), "LC_CTYPE": "C.UTF-8", "TZ": "UTC", **context.env}
@@ -41,12 +43,12 @@ def run(context: Context) -> None:
             code = subprocess.call(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL)
         except (FileNotFoundError, PermissionError) as error:
             raise ActionError(
-                f"cannot run '{context.args['run'][0]}': {error.strerror}. "
+                f"cannot run '{args.run[0]}': {error.strerror}. "
                 "A script must be among `srcs`, and executable."
             ) from None
         if code:
-            raise ActionError(f"`{shlex.join(context.args['run'])[:300]}` {_ending(code)}")
-        _keep(context, folder)
+            raise ActionError(f"`{shlex.join(args.run)[:300]}` {_ending(code)}")
+        _keep(context, args.outs, folder)
 
 
 @contextlib.contextmanager
@@ -67,8 +69,8 @@ def _ending(code: int) -> str:
     return f"was killed by {name}{', most likely for lack of memory' if -code == signal.SIGKILL else ''}"
 
 
-def _keep(context: Context, folder: Path) -> None:
-    outs, out = context.args["outs"], context.out
+def _keep(context: Context, outs: list[str], folder: Path) -> None:
+    out = context.out
     for name in outs:
         if not (out / name).exists():
             if (folder / name).exists():

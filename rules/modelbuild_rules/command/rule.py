@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import AfterValidator, Field
 
 from modelbuild.api import BadAttribute, Env, Input, Planning, Rule, SourceList, Sources, Step
+from modelbuild_rules.command.steps import CommandArguments
 from modelbuild_rules.command.template import substitute
 
 
@@ -60,7 +61,9 @@ class Command(Rule):
             Step(
                 "run",
                 "modelbuild_rules.command.process:run",
-                args={"run": self.argv, "outs": sorted(set(self.outs)), "folder": planning.folder},
+                args=CommandArguments(
+                    run=self.argv, outs=sorted(set(self.outs)), folder=planning.folder
+                ).json(),
                 inputs=inputs,
                 programs=[program] if installed else [],
                 env=self.env,

@@ -11,6 +11,7 @@ import numpy as np
 
 from modelbuild.api import ActionError, Context
 from modelbuild_rules.dataset.images import read_images
+from modelbuild_rules.dataset.steps import DatasetArguments, DatasetResults, Preprocessing
 from modelbuild_rules.shared.checks.samples import (
     LABELS,
     SAMPLES_FILE,
@@ -25,20 +26,20 @@ _LOADER_FORMS = "return a dict of arrays keyed by input name, or yield such a di
 
 
 def collect(context: Context) -> None:
-    limit = context.args.get("limit")
-    if "loader" in context.args:
-        arrays = _from_loader(context, limit)
+    args = DatasetArguments.of(context)
+    if args.loader:
+        arrays = _from_loader(context, args.loader, args)
     elif context.input("path").is_dir():
-        arrays = read_images(context.input("path"), context.args.get("images", {}), limit)
-    elif "images" in context.args:
+        arrays = read_images(context.input("path"), args.images or Preprocessing(), args.limit)
+    elif args.images:
         raise ActionError("`images` describes a folder of images, but `path` is a file")
     else:
         arrays = _from_archive(context.input("path"))
     _validate(arrays)
-    arrays = {name: np.ascontiguousarray(array) for name, array in sorted(spread(arrays, limit).items())}
+    arrays = {name: np.ascontiguousarray(array) for name, array in sorted(spread(arrays, args.limit).items())}
     write_arrays(context.out / SAMPLES_FILE, arrays)
-    context.metric("samples", len(next(iter(arrays.values()))))
-    context.metric("arrays", {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()})
+    described = {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
+    DatasetResults(samples=len(next(iter(arrays.values()))), arrays=described).report(context)
 
 
 def _from_archive(path: Path) -> Feed:
@@ -53,19 +54,18 @@ def _from_archive(path: Path) -> Feed:
         raise ActionError(f"`path` is not an .npz file of numeric arrays: {error}") from None
 
 
-def _from_loader(context: Context, limit: int | None) -> Feed:
-    reference = context.args["loader"]
+def _from_loader(context: Context, reference: str, args: DatasetArguments) -> Feed:
     with users_code(f"{reference} failed"):
         seed_generators()
         loader = context.load(reference)
         seed_generators()
-        result = loader(**context.args["args"])
+        result = loader(**args.args)
         if isinstance(result, Mapping):
             return {str(name): _array(value) for name, value in result.items()}
         if not isinstance(result, Iterable) and not hasattr(result, "__getitem__"):
             raise ActionError(f"{reference} returned {type(result).__name__}; it must {_LOADER_FORMS}")
         samples = []
-        for sample in itertools.islice(result, limit):
+        for sample in itertools.islice(result, args.limit):
             if not isinstance(sample, Mapping):
                 raise ActionError(f"{reference} gave a {type(sample).__name__}; it must {_LOADER_FORMS}")
             samples.append({str(name): _array(value) for name, value in sample.items()})

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from modelbuild.api import ActionError
+from modelbuild_rules.dataset.steps import Preprocessing
 from modelbuild_rules.shared.checks.samples import LABELS, Feed, spread
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 
-def read_images(folder: Path, settings: dict[str, Any], limit: int | None) -> Feed:
+def read_images(folder: Path, settings: Preprocessing, limit: int | None) -> Feed:
     found = (path.relative_to(folder) for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES)
     files = sorted(file for file in found if not any(part.startswith(".") for part in file.parts))
     if not files:
@@ -22,8 +22,8 @@ def read_images(folder: Path, settings: dict[str, Any], limit: int | None) -> Fe
     kept = spread({"index": np.arange(len(files)), **_labels(files)}, limit)
     files = [files[index] for index in kept.pop("index")]
 
-    channels = settings.get("channels") or (1 if all(_is_grey(folder, file) for file in files) else 3)
-    mean, std = (np.float32(settings.get(name, [usual])) for name, usual in (("mean", 0), ("std", 1)))
+    channels = settings.channels or (1 if all(_is_grey(folder, file) for file in files) else 3)
+    mean, std = np.array(settings.mean or [0], np.float32), np.array(settings.std or [1], np.float32)
     if not {mean.size, std.size} <= {1, channels}:
         raise ActionError(
             f"images.mean and images.std need one value, or one for each of {channels} channels"
@@ -39,8 +39,8 @@ def read_images(folder: Path, settings: dict[str, Any], limit: int | None) -> Fe
             )
     stacked = np.stack(samples)
     # arr_0 is NumPy's name for a first array without one, and binds to a model's first input.
-    name = settings.get("input", "arr_0")
-    return {name: stacked if settings.get("layout") == "hwc" else stacked.transpose(0, 3, 1, 2), **kept}
+    name = settings.input or "arr_0"
+    return {name: stacked if settings.layout == "hwc" else stacked.transpose(0, 3, 1, 2), **kept}
 
 
 def _labels(files: list[Path]) -> Feed:
@@ -71,19 +71,19 @@ def _is_grey(folder: Path, file: Path) -> bool:
         return Image.getmodebase(image.mode) == "L" and image.mode != "P"
 
 
-def _pixels(image: Image.Image, channels: int, settings: dict[str, Any]) -> np.ndarray:
+def _pixels(image: Image.Image, channels: int, settings: Preprocessing) -> np.ndarray:
     """Height, width and channel, from 0 to 1."""
     image = ImageOps.exif_transpose(image)
     # Converting 16 bits to 8 would clip them rather than scale them.
     is_deep = image.mode.startswith("I")
     image = image.convert("F" if is_deep else "L" if channels == 1 else "RGB")
-    if shorter := settings.get("resize"):
-        height, width = settings.get("size", (shorter, shorter))
+    if shorter := settings.resize:
+        height, width = settings.size or (shorter, shorter)
         across, down = (side * shorter // min(image.size) for side in image.size)
         left, top = round((across - width) / 2), round((down - height) / 2)
         image = image.resize((across, down), Image.Resampling.BILINEAR)
         image = image.crop((left, top, left + width, top + height))
-    elif "size" in settings:
-        image = image.resize(settings["size"][::-1], Image.Resampling.BILINEAR)
+    elif settings.size:
+        image = image.resize(settings.size[::-1], Image.Resampling.BILINEAR)
     pixels = np.atleast_3d(np.asarray(image, np.float32)) / (65535 if is_deep else 255)
     return np.broadcast_to(pixels, (*pixels.shape[:2], channels))

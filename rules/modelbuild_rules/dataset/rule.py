@@ -6,8 +6,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, JsonValue
 
 from modelbuild.api import Attributes, BadAttribute, Planning, PythonName, PythonRule, SourcePath, Step
+from modelbuild_rules.dataset.steps import DatasetArguments, Preprocessing
+from modelbuild_rules.shared.contracts import from_json
 
-Count = Annotated[int, Field(ge=1)]
 Pixels = Annotated[int, Field(ge=1, le=16384)]
 
 
@@ -44,7 +45,7 @@ class Dataset(PythonRule):
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for `loader`."""
     images: Images | None = None
-    limit: Count | None = None
+    limit: Annotated[int, Field(ge=1)] | None = None
     """The most samples to keep."""
 
     def steps(self, planning: Planning) -> list[Step]:
@@ -62,15 +63,19 @@ class Dataset(PythonRule):
             raise BadAttribute(
                 "images.resize", "`size` is cut from the resized image, so it cannot be larger"
             )
-        args = self.model_dump(include={"args", "images", "limit"}, exclude_none=True)
+        args = DatasetArguments(
+            loader=self.loader.text if self.loader else None,
+            args=self.args,
+            images=from_json(Preprocessing, self.images.model_dump()) if self.images else None,
+            limit=self.limit,
+        )
         step = Step(
             "read",
             "modelbuild_rules.dataset.collect:collect",
-            args,
+            args.json(),
             tools=["numpy", "pillow"],
         )
         if self.loader:
-            args["loader"] = self.loader.text
-            return [replace(step, args=args, user_code=self.user_code(planning), env=self.env)]
+            return [replace(step, user_code=self.user_code(planning), env=self.env)]
         assert self.path
         return [replace(step, inputs={"path": self.path}, links=["path"])]

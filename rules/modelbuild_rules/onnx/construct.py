@@ -11,12 +11,14 @@ from modelbuild.api import ActionError, Context
 from modelbuild_rules.onnx.config import CONFIG
 from modelbuild_rules.onnx.declared import DeclaredModel
 from modelbuild_rules.onnx.loading import load_weights
+from modelbuild_rules.onnx.steps import ExportArguments, LoadingResults
 from modelbuild_rules.shared.checks.user_errors import seed_generators, users_code
 
 
-def construct(context: Context) -> tuple[DeclaredModel, dict[str, Any]]:
+def construct(context: Context) -> tuple[DeclaredModel, LoadingResults]:
     """The model in eval mode, and what had to be reconciled to load its weights."""
-    reference = context.args["model"]
+    args = ExportArguments.of(context)
+    reference = args.model
     # The fused path of nn.Transformer zeroes padded positions; the ordinary one, which is exported, does not.
     torch.backends.mha.set_fastpath_enabled(False)
     seed_generators()
@@ -27,20 +29,18 @@ def construct(context: Context) -> tuple[DeclaredModel, dict[str, Any]]:
         if isinstance(factory, torch.nn.Module):
             model = factory
         elif context.has_input("config"):
-            model = from_config(factory, context.input("config") / CONFIG, context.args["args"])
+            model = from_config(factory, context.input("config") / CONFIG, args.args)
         elif hasattr(factory, "config_class") and "config" in inspect.signature(factory).parameters:
             raise ActionError(f'{reference} needs its config.json: add config = ":checkpoint", or a path')
         else:
-            model = factory(**context.args["args"])
+            model = factory(**args.args)
     if not isinstance(model, torch.nn.Module):
         raise ActionError(f"{reference} returned {type(model).__name__}, not a torch.nn.Module")
     model = unwrapped(model).cpu()
     if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters()):
         model.float()
     notes = load_weights(model, safetensors.torch.load_file(context.input("weights") / "weights.safetensors"))
-    declared = DeclaredModel(
-        model, [spec["name"] for spec in context.args["inputs"]], context.args.get("outputs")
-    )
+    declared = DeclaredModel(model, [spec.name for spec in args.inputs], args.outputs)
     with users_code(f"{reference} could not be put in eval mode"):
         declared.eval()
     return declared, notes

@@ -13,6 +13,7 @@ from modelbuild_rules.onnx.construct import construct
 from modelbuild_rules.onnx.declared import PREFIX, DeclaredModel
 from modelbuild_rules.onnx.expected import write_expected
 from modelbuild_rules.onnx.opsets import OLDEST_EXPORTED, at_opset, graph_of
+from modelbuild_rules.onnx.steps import ExportArguments, ExportResults
 from modelbuild_rules.shared.checks.samples import Feed, seeded_samples
 from modelbuild_rules.shared.checks.signature import (
     InputSpec,
@@ -31,26 +32,23 @@ _LARGEST_REPORTED = 2**20
 
 
 def export(context: Context) -> None:
+    args = ExportArguments.of(context)
     model, notes = construct(context)
-    for name, value in notes.items():
-        context.metric(name, value)
-    if removed := notes.get("prefix_removed"):
+    notes.report(context)
+    if removed := notes.prefix_removed:
         context.warn(f"the weights fit the model once the prefix '{removed}' is removed from every key")
-    if (added := notes.get("prefix_added", "module.")) != "module.":
+    if (added := notes.prefix_added) not in (None, "module."):
         context.warn(f"the weights fit the model once the prefix '{added}' is added to every key")
 
-    inputs = tuple(
-        InputSpec(spec["name"], np.dtype(spec["dtype"]), tuple(spec["shape"]), spec.get("range"))
-        for spec in context.args["inputs"]
-    )
+    inputs = tuple(InputSpec(spec.name, np.dtype(spec.dtype), spec.shape, spec.range) for spec in args.inputs)
     sizes = default_sizes(inputs)
     # The tracer takes a size of 1 for a constant.
-    first = {dim: max(2, context.args["dims"].get(dim, usual[0])) for dim, usual in sizes.items()}
+    first = {dim: max(2, args.dims.get(dim, usual[0])) for dim, usual in sizes.items()}
     example = _feed(inputs, first)
-    output_names = list(_first_run(model, example, [d for d in first if d not in context.args["dims"]]))
+    output_names = list(_first_run(model, example, [d for d in first if d not in args.dims]))
     sizes = {dim: _sizes_to_check(model, inputs, first, dim, usual) for dim, usual in sizes.items()}
 
-    program = _trace(model, example, inputs, context.args["opset"])
+    program = _trace(model, example, inputs, args.opset)
     for dim, size in _sizes_past_guards(program, inputs):
         # Where PyTorch goes on past the trace's limit, it may take a branch that the graph lacks.
         if size <= max(_LARGEST_PROBED, 2 * first[dim]):
@@ -59,12 +57,12 @@ def export(context: Context) -> None:
             context.warn(f"the export is known to follow the model only while '{dim}' is below {size}")
     signature = Signature(inputs, sizes)
 
-    proto = graph_of(program, context.args["opset"])
+    proto = graph_of(program, args.opset)
     clean_up(proto, inputs, output_names, PREFIX)
     inline_constants(proto.graph, model.model.state_dict().keys())
-    proto = at_opset(proto, context.args["opset"])
+    proto = at_opset(proto, args.opset)
     leave_hints(proto, signature)
-    context.metric("opset", walk.opset(proto))
+    ExportResults(opset=walk.opset(proto)).report(context)
     feeds = seeded_samples(signature_of(proto)).feeds
     OnnxModel(proto, context.scratch).write(context.out)
     # Random inputs may not suit the model. That is for the check to report, unless it has a dataset.

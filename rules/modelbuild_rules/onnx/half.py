@@ -9,6 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from modelbuild.api import ActionError, Context, suggest
+from modelbuild_rules.onnx.steps import HalfArguments
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import OnnxModel
 from modelbuild_rules.shared.graphs.inference import infer_values
@@ -22,7 +23,7 @@ _SIMPLE |= {"Reshape", "Shape", "Slice", "Split", "Squeeze", "Sub", "Transpose",
 
 def convert(context: Context) -> None:
     model = OnnxModel.read(context.input("model"))
-    to_half(model, _kept_nodes(model.proto.graph, context.args["keep_fp32"]))
+    to_half(model, _kept_nodes(model.proto.graph, HalfArguments.of(context).keep_fp32))
     model.write(context.out)
 
 

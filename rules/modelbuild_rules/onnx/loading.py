@@ -3,11 +3,11 @@
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 
 from modelbuild.api import ActionError
+from modelbuild_rules.onnx.steps import LoadingResults
 from modelbuild_rules.shared.checks.user_errors import users_code
 
 Weights = dict[str, torch.Tensor]
@@ -15,8 +15,7 @@ Weights = dict[str, torch.Tensor]
 _SHOWN = 8
 
 
-def load_weights(model: torch.nn.Module, weights: Weights) -> dict[str, Any]:
-    """Returns what was reconciled: `prefix_added`, `prefix_removed`, `tied_restored` and `keys_ignored`."""
+def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
     wanted = {key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     removed, added = max(
         _prefix_changes(weights, wanted), key=lambda change: len(wanted.keys() & _moved(weights, *change))
@@ -46,13 +45,12 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> dict[str, Any]:
     }
     if any(problems.values()):
         raise ActionError(_report(type(model).__name__, problems, removed, added))
-    notes = {
-        "prefix_added": added,
-        "prefix_removed": removed,
-        "tied_restored": restored,
-        "keys_ignored": computed,
-    }
-    return {name: value for name, value in notes.items() if value}
+    return LoadingResults(
+        prefix_added=added or None,
+        prefix_removed=removed or None,
+        tied_restored=restored or None,
+        keys_ignored=computed or None,
+    )
 
 
 def _prefix_changes(found: Collection[str], wanted: Collection[str]) -> Iterator[tuple[str, str]]:

@@ -19,8 +19,10 @@ from modelbuild.api import (
     Step,
     suggest,
 )
+from modelbuild_rules.onnx.steps import DeclaredInput, ExportArguments, HalfArguments
 from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
+from modelbuild_rules.shared.contracts import from_json
 
 _MODEL_FILES = ("model.onnx", "model.onnx.data")
 
@@ -96,11 +98,18 @@ class Onnx(PythonRule):
             )
             sources["config"] = Output("config")
         transformers = ["transformers"] if self.config or self.model.text.startswith("transformers:") else []
-        declared = self.model_dump(include={"args", "inputs", "outputs"}, exclude_none=True)
+        args = ExportArguments(
+            model=self.model.text,
+            args=self.args,
+            inputs=[from_json(DeclaredInput, spec.model_dump()) for spec in self.inputs],
+            outputs=self.outputs,
+            dims=self.dims,
+            opset=self.opset,
+        )
         export = Step(
             "export",
             "modelbuild_rules.onnx.export:export",
-            args={"model": self.model.text, **declared, "dims": self.dims, "opset": self.opset},
+            args=args.json(),
             inputs=sources,
             tools=[*ONNX_TOOLS, "onnx-ir", "onnxscript", "safetensors", "torch", *transformers],
             env=self.env,
@@ -117,7 +126,7 @@ class Onnx(PythonRule):
                 Step(
                     "fp16",
                     function,
-                    {"keep_fp32": self.keep_fp32},
+                    HalfArguments(keep_fp32=self.keep_fp32).json(),
                     inputs=graphs,
                     tools=ONNX_TOOLS,
                     preload=ONNX_PRELOAD,

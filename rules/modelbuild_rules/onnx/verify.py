@@ -17,6 +17,7 @@ from modelbuild_rules.shared.checks.judge import Comparison, assess, judge, judg
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples, describe_shapes, samples_for, seeded_samples
 from modelbuild_rules.shared.checks.signature import signature_of
+from modelbuild_rules.shared.checks.steps import CheckArguments, Limits
 from modelbuild_rules.shared.checks.tolerance import FP32, TO_FP16
 from modelbuild_rules.shared.graphs.files import OnnxModel
 
@@ -55,7 +56,7 @@ def verify(context: Context) -> None:
         if is_half:
             exact = OnnxModel.read(context.input("float"))
             unrounded = replace(comparison, actual=Reference(exact).run(samples.feeds), tolerance=FP32)
-            if not assess(unrounded, {}, None).problems:
+            if not assess(unrounded, Limits(), None).problems:
                 return "\n".join(filter(None, [first_drift(exact, rounding, feed, tolerance), _KEEP]))
         from modelbuild_rules.onnx.locate import first_stray_node
 
@@ -82,7 +83,7 @@ def verify(context: Context) -> None:
     # A dataset has one size of everything but the batch; the seeded samples have two.
     resizable = any(isinstance(dim, str) for spec in signature.inputs for dim in spec.shape[1:])
     if resizable and not samples.seeded and recorded and _are_finite(recorded):
-        limits = {k: v for k, v in context.args["check"].items() if k in ("atol", "rtol", "min_cosine")}
+        limits = replace(CheckArguments.of(context).check, max_accuracy_drop=None, metric=None)
         if problems := assess(compared(seeded_samples(signature), recorded), limits, None).problems:
             heading = "the model matches PyTorch on check.data, but not on seeded samples of other sizes:"
             raise ActionError("\n  ".join([heading, *problems]))

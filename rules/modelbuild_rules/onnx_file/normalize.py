@@ -7,6 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from modelbuild.api import ActionError, Context, suggest
+from modelbuild_rules.onnx_file.steps import ImportArguments, ImportResults
 from modelbuild_rules.shared.checks.divergence import first_drift
 from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_onnx_cost
 from modelbuild_rules.shared.checks.reference import Reference
@@ -19,17 +20,17 @@ from modelbuild_rules.shared.graphs.upgrade import fit_ir_version, modernize
 
 
 def normalize(context: Context) -> None:
-    original = _read(context)
-    context.metric("original_opset", walk.opset(original.proto))
+    args, original = ImportArguments.of(context), _read(context)
+    original_opset = walk.opset(original.proto)
     proto = modernize(original.proto)
-    context.metric("opset", walk.opset(proto))
     signature = signature_of(proto)
     for value, spec in zip(proto.graph.input, signature.inputs, strict=True):
         for dim, size in zip(value.type.tensor_type.shape.dim, spec.shape, strict=True):
             if isinstance(size, str):
                 dim.dim_param = size
-    context.metric("inputs", {spec.name: str(spec) for spec in signature.inputs})
-    if dims := context.args["dims"]:
+    inputs = {spec.name: str(spec) for spec in signature.inputs}
+    ImportResults(original_opset=original_opset, opset=walk.opset(proto), inputs=inputs).report(context)
+    if dims := args.dims:
         if unknown := dims.keys() - signature.sizes.keys():
             name = min(unknown)
             raise ActionError(f"dims: no input has the dimension '{name}'. {suggest(name, signature.sizes)}")
@@ -40,7 +41,7 @@ def normalize(context: Context) -> None:
         onnx.checker.check_model(context.out / MODEL)
     except onnx.checker.ValidationError as error:
         # ONNX Runtime accepts more than the checker does, and the check step asks it.
-        context.warn(f"{context.args['path']} breaks the ONNX specification: {str(error).splitlines()[0]}")
+        context.warn(f"{args.path} breaks the ONNX specification: {str(error).splitlines()[0]}")
 
 
 def verify(context: Context) -> None:
@@ -59,14 +60,14 @@ def verify(context: Context) -> None:
         context.warn(f"only the converted model runs, so it was not compared with the original. {error}")
         expected = actual
     tolerance = tolerance_for(model, samples, actual)
-    comparison = Comparison((context.args["path"], MODEL), samples, expected, actual, tolerance)
+    comparison = Comparison((ImportArguments.of(context).path, MODEL), samples, expected, actual, tolerance)
     judge(context, comparison, lambda feed: first_drift(original, model, feed, tolerance))
     judge_onnx_cost(context, model, samples)
 
 
 def _read(context: Context) -> OnnxModel:
     """The file as it is, with private copies of its external data."""
-    shown = Path(context.args["path"])
+    shown = Path(ImportArguments.of(context).path)
     if context.input("path").is_dir():
         raise ActionError(f"{shown} is a folder; `path` names the .onnx file in it")
     content = context.input("path").read_bytes()

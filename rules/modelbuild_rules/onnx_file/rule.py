@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from modelbuild.api import Output, Planning, PythonRule, SourcePath, Step
+from modelbuild_rules.onnx_file.steps import ImportArguments
 from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 
@@ -26,13 +27,12 @@ class OnnxFile(PythonRule):
 
     def steps(self, planning: Planning) -> list[Step]:
         path = self.path.path
+        if not posixpath.isabs(path):
+            path = posixpath.relpath(path, planning.folder or ".")
         read = Step(
             "import",
             "modelbuild_rules.onnx_file.normalize:normalize",
-            args={
-                "path": path if posixpath.isabs(path) else posixpath.relpath(path, planning.folder or "."),
-                "dims": self.dims,
-            },
+            args=ImportArguments(path=path, dims=self.dims).json(),
             inputs={"path": self.path},
             links=["path"],
             tools=ONNX_TOOLS,

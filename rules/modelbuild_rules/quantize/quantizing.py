@@ -7,7 +7,7 @@ from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
 from modelbuild_rules.quantize.search import SchemeSearch
 from modelbuild_rules.quantize.sensitivity import SENSITIVITY_SAMPLES, describe_sensitivity, rank_layers
 from modelbuild_rules.quantize.split import SampleSplit
-from modelbuild_rules.quantize.steps import QuantizeArguments
+from modelbuild_rules.quantize.steps import QuantizeArguments, QuantizeResults, SearchResults
 from modelbuild_rules.shared.checks.divergence import first_drift
 from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_onnx_cost
 from modelbuild_rules.shared.checks.reference import Reference
@@ -21,6 +21,7 @@ _PER_CHANNEL_OPSET = 13
 
 
 def quantize(context: Context) -> None:
+    args = QuantizeArguments.of(context)
     original = OnnxModel.read(context.input("model"))
     if (opset := walk.opset(original.proto)) < _PER_CHANNEL_OPSET:
         raise ActionError(f"int8 needs opset {_PER_CHANNEL_OPSET} or later, and the model has {opset}")
@@ -28,14 +29,11 @@ def quantize(context: Context) -> None:
     quantizer = _quantizer(context, original, split)
     starts = _starts(context, quantizer)
     scheme = starts[0]
-    if context.args["mode"] == "auto":
-        limits = context.args["check"]
-        search = SchemeSearch(
-            quantizer, split, limits, context.load(limits["metric"]) if "metric" in limits else None
-        )
+    if args.mode == "auto":
+        metric = context.load(args.check.metric) if args.check.metric else None
+        search = SchemeSearch(quantizer, split, args.check, metric)
         scheme = search.choose(starts)
-        context.metric("candidates", len(search.trials))
-        context.metric("search_samples", len(search.samples))
+        SearchResults(candidates=len(search.trials), search_samples=len(search.samples)).report(context)
     quantizer.build(scheme).write(context.out)
     _report(context, quantizer, scheme)
 
@@ -51,7 +49,7 @@ def verify(context: Context) -> None:
         quantizer = _quantizer(context, original, split)
         sensitivity = rank_layers(quantizer, Scheme.of(model.proto), split.judged(SENSITIVITY_SAMPLES))
         advice = 'Name layers in `exclude`, or let mode = "auto" choose them.'
-        if context.args["mode"] == "auto":
+        if QuantizeArguments.of(context).mode == "auto":
             advice = "It held on the search samples. Give the search more typical ones, or set `exclude`."
         parting = first_drift(quantizer.float_model, model, feed, TO_INT8)
         return "\n".join(filter(None, [parting, describe_sensitivity(sensitivity), advice]))
@@ -64,19 +62,21 @@ def verify(context: Context) -> None:
 
 
 def _quantizer(context: Context, original: OnnxModel, split: SampleSplit) -> Quantizer:
-    arithmetic = arithmetic_for(QuantizeArguments.of(context).device, context.machine)
-    return Quantizer(original, arithmetic, context.args["exclude"], split.calibration, context.scratch)
+    args = QuantizeArguments.of(context)
+    arithmetic = arithmetic_for(args.device, context.machine)
+    return Quantizer(original, arithmetic, args.exclude, split.calibration, context.scratch)
 
 
 def _starts(context: Context, quantizer: Quantizer) -> list[Scheme]:
     """The schemes that the attributes allow, the default first."""
+    args = QuantizeArguments.of(context)
     methods: list[str | None] = [None]
-    if "method" in context.args:
-        methods = [context.args["method"]]
+    if args.method:
+        methods = [args.method]
     elif context.has_input("calibration"):
         has_convolutions = any(layer.is_convolution for layer in quantizer.layers(Scheme(METHODS[0], True)))
         methods = [*METHODS] if has_convolutions else [*METHODS, None]
-    granularities = [context.args["per_channel"]] if "per_channel" in context.args else [True, False]
+    granularities = [True, False] if args.per_channel is None else [args.per_channel]
     starts = [Scheme(method, per_channel) for per_channel in granularities for method in methods]
     if not quantizer.layers(starts[0]):
         raise ActionError(
@@ -89,19 +89,19 @@ def _starts(context: Context, quantizer: Quantizer) -> list[Scheme]:
 def _report(context: Context, quantizer: Quantizer, scheme: Scheme) -> None:
     quantized = quantizer.layers(scheme)
     floats = [layer for layer in quantizer.all_layers if layer not in quantized]
-    context.metric("mode", scheme.mode)
-    if scheme.method:
-        context.metric("method", scheme.method)
-        context.metric("activations", quantizer.arithmetic.activations)
-    context.metric("per_channel", scheme.per_channel)
-    context.metric("bounded_pairs", quantizer.arithmetic.bounded_pairs)
-    context.metric("int8_layers", len(quantized))
-    context.metric("float_layers", [layer.name for layer in floats])
     ratio = size_on_disk(context.out) / size_on_disk(context.input("model"))
-    context.metric("size_ratio", round(ratio, 4))
-    if not context.args["exclude"] and sum(layer.size for layer in floats) > sum(
-        layer.size for layer in quantized
-    ):
+    QuantizeResults(
+        mode=scheme.mode,
+        method=scheme.method,
+        activations=scheme.method and quantizer.arithmetic.activations,
+        per_channel=scheme.per_channel,
+        bounded_pairs=quantizer.arithmetic.bounded_pairs,
+        int8_layers=len(quantized),
+        float_layers=[layer.name for layer in floats],
+        size_ratio=round(ratio, 4),
+    ).report(context)
+    is_mostly_float = sum(layer.size for layer in floats) > sum(layer.size for layer in quantized)
+    if is_mostly_float and not QuantizeArguments.of(context).exclude:
         cause = (
             "check holds only so" if scheme.floats else "convolutions need static mode, with `calibration`"
         )

@@ -14,8 +14,9 @@ from modelbuild_rules.quantize.sensitivity import (
     rank_layers,
 )
 from modelbuild_rules.quantize.split import SampleSplit
-from modelbuild_rules.shared.checks.judge import DEFAULT_SCORE_DROP, Comparison, assess
+from modelbuild_rules.shared.checks.judge import Comparison, assess, score_drop
 from modelbuild_rules.shared.checks.reference import Reference
+from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.tolerance import TO_INT8
 
 # How many of the layers that were left in float are offered int8 again, the largest first.
@@ -38,11 +39,11 @@ class SchemeSearch:
         self,
         quantizer: Quantizer,
         split: SampleSplit,
-        limits: dict[str, Any],
+        limits: Limits,
         metric: Callable[..., Any] | None,
     ) -> None:
         self._quantizer, self._split, self._limits, self._metric = quantizer, split, limits, metric
-        self._max_bytes = limits.get("max_bytes", float("inf"))
+        self._max_bytes = limits.max_bytes or float("inf")
         self.samples = split.searched()
         self._expected = Reference(quantizer.float_model, repeatable=True).run(self.samples.feeds)
         self.trials: dict[Scheme, _Trial] = {}
@@ -64,7 +65,7 @@ class SchemeSearch:
         tried = [scheme for scheme, trial in self.trials.items() if trial.size <= self._max_bytes]
         best = min(tried, key=lambda scheme: (bool(self.trials[scheme].problems), self.trials[scheme].error))
         if problems := self.trials[best].problems:
-            within = " within check.max_bytes" * ("max_bytes" in self._limits)
+            within = " within check.max_bytes" * bool(self._limits.max_bytes)
             heading = (
                 f"check holds for none of {len(self.trials)} int8 models. On {len(self.samples):,} search "
                 f"samples, the closest{within} ({best}) gives:"
@@ -89,7 +90,7 @@ class SchemeSearch:
         return scheme
 
     def _fits(self, scheme: Scheme) -> bool:
-        return "max_bytes" not in self._limits or self._quantizer.build(scheme).size() <= self._max_bytes
+        return not self._limits.max_bytes or self._quantizer.build(scheme).size() <= self._max_bytes
 
     def _is_safe(self, scheme: Scheme) -> bool:
         return self._trial(scheme).is_safe and self._trial(scheme).size <= self._max_bytes
@@ -110,12 +111,9 @@ class SchemeSearch:
         return self.trials[scheme]
 
 
-def _with_margin(limits: dict[str, Any]) -> dict[str, Any]:
+def _with_margin(limits: Limits) -> Limits:
     """Counts of errors and worst cases vary more between sets of samples than a cosine does."""
-    limits = ({"max_accuracy_drop": DEFAULT_SCORE_DROP} if "metric" in limits else {}) | limits
-    tighter: dict[str, Any] = {
-        name: limits[name] / 2 for name in ("atol", "rtol", "max_accuracy_drop") if name in limits
-    }
-    if "min_cosine" in limits:
-        tighter["min_cosine"] = 1 - 0.75 * (1 - limits["min_cosine"])
-    return limits | tighter
+    drop = score_drop(limits) if limits.metric else limits.max_accuracy_drop
+    atol, rtol, drop = (bound and bound / 2 for bound in (limits.atol, limits.rtol, drop))
+    cosine = None if limits.min_cosine is None else 1 - 0.75 * (1 - limits.min_cosine)
+    return replace(limits, atol=atol, rtol=rtol, max_accuracy_drop=drop, min_cosine=cosine)

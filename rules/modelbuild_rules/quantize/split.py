@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from modelbuild.api import ActionError, Context
+from modelbuild_rules.quantize.steps import QuantizeArguments
 from modelbuild_rules.shared.checks.samples import (
     LABELS,
     Feed,
@@ -27,8 +28,9 @@ _JUDGED_BY_DEFAULT = 128
 class SampleSplit:
     def __init__(self, context: Context, signature: Signature) -> None:
         self._signature = signature
-        self._is_search = context.args["mode"] == "auto"
-        self._is_scored = bool({"max_accuracy_drop", "metric"} & context.args.get("check", {}).keys())
+        args = QuantizeArguments.of(context)
+        self._is_search = args.mode == "auto"
+        self._is_scored = args.check.max_accuracy_drop is not None or args.check.metric is not None
         self._calibration, self._data = (
             read_dataset(context.input(name)) if context.has_input(name) else None
             for name in ("calibration", "check.data")

@@ -12,15 +12,16 @@ from modelbuild_rules.shared.checkpoints import safetensors_file
 from modelbuild_rules.shared.checkpoints.reader import read_checkpoint
 from modelbuild_rules.shared.checkpoints.tensor import DTYPES_BY_NAME, Index, StoredTensor, Unreadable
 from modelbuild_rules.weights import keys, selection
+from modelbuild_rules.weights.steps import WeightsArguments, WeightsResults
 
 
 def run(context: Context) -> None:
-    args = context.args
+    args = WeightsArguments.of(context)
     contents = read_checkpoint(context.input("checkpoint"))
-    selected, tensors = selection.select(contents.tree, args["select"])
+    selected, tensors = selection.select(contents.tree, args.select)
     tensors = keys.unwrap(tensors)
-    dropped = keys.matching(args["drop"], tensors, "drop")
-    may_be_infinite = keys.matching(args["allow_infinite"], tensors, "allow_infinite")
+    dropped = keys.matching(args.drop, tensors, "drop")
+    may_be_infinite = keys.matching(args.allow_infinite, tensors, "allow_infinite")
     tensors = {name: tensor for name, tensor in tensors.items() if name not in dropped}
     if not tensors:
         raise ActionError("`drop` leaves no tensor.")
@@ -32,20 +33,21 @@ def run(context: Context) -> None:
         )
 
     # Before the values are read: many views of one storage can make a small file a huge one.
-    converted = {name: _converted(name, tensor, args["dtype"]) for name, tensor in tensors.items()}
+    converted = {name: _converted(name, tensor, args.dtype) for name, tensor in tensors.items()}
     _require_space(sum(tensor.nbytes for tensor in converted.values()), context.out)
     _require_finite(contents.name, tensors, may_be_infinite)
 
-    converted = keys.rename(converted, args["rename"])
+    converted = keys.rename(converted, args.rename)
     output = context.out / "weights.safetensors"
     safetensors_file.write(converted, output)
     _compare(converted, output)
 
-    context.metric("tensors", len(converted))
-    context.metric("parameters", sum(tensor.size for tensor in converted.values()))
-    context.metric("bytes", output.stat().st_size)
-    if selected != selection.TOP:
-        context.metric("selected", selected)
+    WeightsResults(
+        tensors=len(converted),
+        parameters=sum(tensor.size for tensor in converted.values()),
+        bytes=output.stat().st_size,
+        selected=None if selected == selection.TOP else selected,
+    ).report(context)
 
 
 def _converted(name: str, tensor: StoredTensor, dtype: str | None) -> StoredTensor:

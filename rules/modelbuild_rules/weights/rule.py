@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from modelbuild.api import Dep, Needs, Planning, Rule, Step
+from modelbuild_rules.weights.steps import WeightsArguments
 
 _LONG_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -29,17 +30,18 @@ class Weights(Rule):
     """Tensors that hold infinities on purpose, such as attention masks. Matched like `drop`."""
 
     def steps(self, planning: Planning) -> list[Step]:
+        args = WeightsArguments(
+            select=self.select,
+            drop=self.drop,
+            rename=self.rename,
+            dtype=self.dtype and _LONG_NAMES.get(self.dtype, self.dtype),
+            allow_infinite=self.allow_infinite,
+        )
         return [
             Step(
                 "normalize",
                 "modelbuild_rules.weights.normalize:run",
-                args={
-                    "select": self.select,
-                    "drop": self.drop,
-                    "rename": self.rename,
-                    "dtype": self.dtype and _LONG_NAMES.get(self.dtype, self.dtype),
-                    "allow_infinite": self.allow_infinite,
-                },
+                args=args.json(),
                 inputs={"checkpoint": self.checkpoint},
                 links=["checkpoint"],
                 tools=["ml-dtypes", "numpy", "safetensors"],

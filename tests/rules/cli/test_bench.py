@@ -11,7 +11,9 @@ import safetensors.numpy
 
 from modelbuild.api import ActionError
 from modelbuild_rules.cli.bench.command import table
+from modelbuild_rules.cli.bench.steps import BenchResults
 from modelbuild_rules.cli.bench.turns import take_turns
+from modelbuild_rules.shared.contracts import from_json
 
 BUILD_FILE = """
 [workspace]
@@ -51,7 +53,7 @@ def test_a_library_beside_onnx_runtime_and_pytorch(workspace):
 
     for ratio, verdict in (1.3, "ONNX Runtime wins"), (0.7, "This library wins"), (1.01, "within 2%"):
         ours["ratio"] = ratio
-        assert verdict in table(figures)
+        assert verdict in table(":library", from_json(BenchResults, figures))
     assert "Name a library" in workspace.run("bench", ":weights", code=2).stderr
     np.savez(workspace / "wrong.npz", x=np.zeros((2, 5), np.float32))
     assert "--input holds 'x'" in workspace.run("bench", ":onnx", "--input", "wrong.npz", code=2).stderr

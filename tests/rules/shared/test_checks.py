@@ -14,6 +14,7 @@ from modelbuild_rules.shared.checks.judge import Comparison, assess
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Samples, dataset_samples, seeded_samples
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature, signature_of
+from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.tolerance import FP16, FP32, TO_INT8
 from modelbuild_rules.shared.graphs.files import OnnxModel
 from rules.support import Net, normal, residual_net
@@ -24,7 +25,9 @@ VALUES = normal(100, 10)
 def verdict(expected, actual, tolerance=FP32, labels=None, score=None, **limits):
     samples = Samples([{"x": VALUES}], [100], [100], labels)
     return assess(
-        Comparison(("a", "b"), samples, [{"y": expected}], [{"y": actual}], tolerance), limits, score
+        Comparison(("a", "b"), samples, [{"y": expected}], [{"y": actual}], tolerance),
+        Limits(**limits),
+        score,
     )
 
 
@@ -78,13 +81,13 @@ def test_accuracy_vouches_only_for_the_output_that_it_scores():
     samples = Samples([{"x": VALUES}], [100], [100], VALUES.argmax(1))
     expected, actual = {"classes": VALUES, "boxes": VALUES}, {"classes": VALUES * 2, "boxes": VALUES * 2}
     comparison = Comparison(("a", "b"), samples, [expected], [actual], TO_INT8)
-    (problem,) = assess(comparison, {"max_accuracy_drop": 0.01}, None).problems
+    (problem,) = assess(comparison, Limits(max_accuracy_drop=0.01), None).problems
     assert problem.startswith("'boxes'")
 
 
 def test_accuracy_skips_ignored_labels():
     labels = np.where(np.arange(100) < 60, -100, VALUES.argmax(1))
-    assert verdict(VALUES, VALUES, labels=labels).metrics["accuracy"] == 1
+    assert verdict(VALUES, VALUES, labels=labels).results.accuracy == 1
 
 
 def test_a_metric_that_measures_an_error_excuses_nothing():

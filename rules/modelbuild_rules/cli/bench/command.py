@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from modelbuild.api import Dep, Session, Step, UsageError, UserCode
+from modelbuild_rules.cli.bench.steps import BenchArguments, BenchOptions, BenchResults
+from modelbuild_rules.shared.contracts import from_json, to_json
 
 _TITLES = {"modelbuild": "this library", "onnxruntime": "ONNX Runtime", "pytorch": "PyTorch (fp32)"}
 _MODELS = ("onnx", "onnx_file", "quantize")
@@ -31,8 +33,9 @@ def run(args: argparse.Namespace, session: Session) -> int:
     if args.input and not args.input.is_file():
         raise UsageError(f"--input: there is no file {args.input}")
     target = session.describe(args.label)
-    figures = {"label": target.label, **session.perform(_step(target, args, session))["bench"]}
-    print(json.dumps(figures, indent=2) if args.json else table(figures))
+    results = from_json(BenchResults, session.perform(_step(target, args, session)))
+    document = {"label": target.label, **to_json(results)}
+    print(json.dumps(document, indent=2) if args.json else table(target.label, results))
     return 0
 
 
@@ -42,15 +45,21 @@ def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
     is_library = target.rule == "tvm_library"
     model = _model_of(target, session) if is_library else target
     inputs = {"model": Dep(model.label), **({"library": Dep(target.label)} if is_library else {})}
-    options = {
-        "threads": args.threads,
-        "seconds": args.seconds,
-        "input": args.input and str(args.input.absolute()),
-        "dims": target.attributes.get("dims", {}),
-    }
+    options = BenchOptions(
+        threads=args.threads,
+        seconds=args.seconds,
+        input=args.input and str(args.input.absolute()),
+        dims=target.attributes.get("dims", {}),
+    )
     function = "modelbuild_rules.cli.bench.runtimes:compare"
     step = Step(
-        "bench", function, {"bench": options}, inputs, links=list(inputs), preload=["numpy"], exclusive=True
+        "bench",
+        function,
+        BenchArguments(bench=options).json(),
+        inputs,
+        links=list(inputs),
+        preload=["numpy"],
+        exclusive=True,
     )
 
     while model.rule == "quantize":
@@ -78,19 +87,19 @@ def _model_of(target: Any, session: Session) -> Any:
     return session.describe(next(source[1] for source in sources if source and source[0] == "dep"))
 
 
-def table(figures: dict[str, Any]) -> str:
+def table(label: str, results: BenchResults) -> str:
     """The figures for people, with a verdict."""
-    shapes = ", ".join(f"{name} {shape}" for name, shape in figures["inputs"].items())
-    threads = f"{figures['threads']} thread{'s' * (figures['threads'] > 1)}"
+    shapes = ", ".join(f"{name} {shape}" for name, shape in results.inputs.items())
+    threads = f"{results.threads} thread{'s' * (results.threads > 1)}"
     rows = [("", "median ms", "90% ms", "ratio", "size MB", "peak MB")]
-    for name, found in figures["runtimes"].items():
-        times = (f"{found[key]:,.{3 if found[key] < 10 else 1}f}" for key in ("latency_ms", "p90_ms"))
-        sizes = f"{found['size_bytes'] / 1e6:,.2f}", f"{found['peak_memory_bytes'] / 1e6:,.0f}"
-        rows.append((_TITLES[name], *times, f"{found['ratio']:.2f}", *sizes))  # type: ignore[arg-type]
-    lines = [f"{figures['label']}: {shapes}; {threads}", ""]
+    for name, found in results.runtimes.items():
+        times = (f"{ms:,.{3 if ms < 10 else 1}f}" for ms in (found.latency_ms, found.p90_ms))
+        sizes = f"{found.size_bytes / 1e6:,.2f}", f"{found.peak_memory_bytes / 1e6:,.0f}"
+        rows.append((_TITLES[name], *times, f"{found.ratio:.2f}", *sizes))  # type: ignore[arg-type]
+    lines = [f"{label}: {shapes}; {threads}", ""]
     lines += [f"{title:<15}" + "".join(f"{cell:>11}" for cell in cells) for title, *cells in rows]
-    if ours := figures["runtimes"].get("modelbuild"):
-        lines += ["", _verdict(ours["ratio"])]
+    if ours := results.runtimes.get("modelbuild"):
+        lines += ["", _verdict(ours.ratio)]
     return "\n".join(lines)
 
 

@@ -7,12 +7,12 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from modelbuild.api import Context, MachineError, UsageError
 from modelbuild.runtime.api import LIBRARY_FILE, PARAMETERS_FILE, processor, read_manifest
+from modelbuild_rules.cli.bench.steps import BenchArguments, BenchResults, RuntimeFigures
 from modelbuild_rules.cli.bench.turns import Loader, Timing, take_turns
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
 
@@ -21,14 +21,14 @@ Feed = dict[str, np.ndarray]
 
 def compare(context: Context) -> None:
     """With the input `weights`, the step also has the arguments of the model's export."""
-    options = context.args["bench"]
+    options = BenchArguments.of(context).bench
     manifest = read_manifest(context.input("library")) if context.has_input("library") else None
     if manifest and (obstacle := manifest.device.obstacle()):
         raise MachineError(
             f"cannot time a library for '{manifest.device.name}' here: {obstacle}. Emulated timings say "
             'nothing about a device, so run this on one, or bench a target with device = "host".'
         )
-    threads = options["threads"] or min(processor.cores(), manifest.device.cores if manifest else 4096)
+    threads = options.threads or min(processor.cores(), manifest.device.cores if manifest else 4096)
     (prepared,) = isolated([partial(_prepare, context)], 3600)
     if isinstance(prepared, Failure):
         raise UsageError(prepared.reason)
@@ -45,24 +45,24 @@ def compare(context: Context) -> None:
         loaders["pytorch"] = partial(_pytorch, context, feed, threads)
         sizes["pytorch"] = (context.input("weights") / "weights.safetensors").stat().st_size
 
-    timings = take_turns(loaders, options["seconds"])
+    timings = take_turns(loaders, options.seconds)
     runtimes = {name: _figures(t, timings["onnxruntime"], sizes[name]) for name, t in timings.items()}
     shapes = {name: list(array.shape) for name, array in feed.items()}
-    context.measurement("bench", {"threads": threads, "inputs": shapes, "runtimes": runtimes})
+    BenchResults(threads=threads, inputs=shapes, runtimes=runtimes).report(context)
 
 
-def _figures(timing: Timing, baseline: Timing, size: int) -> dict[str, Any]:
+def _figures(timing: Timing, baseline: Timing, size: int) -> RuntimeFigures:
     times = [seconds for turn in timing.rounds for seconds in turn]
     pairs = zip(timing.rounds, baseline.rounds, strict=True)
-    return {
-        "latency_ms": round(statistics.median(times) * 1000, 5),
-        "p90_ms": round(float(np.percentile(times, 90)) * 1000, 5),
+    return RuntimeFigures(
+        latency_ms=round(statistics.median(times) * 1000, 5),
+        p90_ms=round(float(np.percentile(times, 90)) * 1000, 5),
         # Round by round, which cancels whatever slowed the whole machine for a while.
-        "ratio": round(statistics.median(statistics.median(a) / statistics.median(b) for a, b in pairs), 3),
-        "runs": len(times),
-        "size_bytes": size,
-        "peak_memory_bytes": timing.peak_bytes,
-    }
+        ratio=round(statistics.median(statistics.median(a) / statistics.median(b) for a, b in pairs), 3),
+        runs=len(times),
+        size_bytes=size,
+        peak_memory_bytes=timing.peak_bytes,
+    )
 
 
 def _prepare(context: Context) -> tuple[Feed, dict[str, int], int]:
@@ -71,12 +71,12 @@ def _prepare(context: Context) -> tuple[Feed, dict[str, int], int]:
     from modelbuild_rules.shared.checks.signature import signature_of
     from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
 
-    options, folder = context.args["bench"], context.input("model")
+    options, folder = BenchArguments.of(context).bench, context.input("model")
     signature = signature_of(OnnxModel.read(folder).proto)
     batches = {dim: 1 for spec in signature.inputs for dim in spec.shape[:1] if isinstance(dim, str)}
-    bound = signature.bind(batches | options["dims"])
-    if options["input"]:
-        feed = dataset_samples(read_arrays(Path(options["input"])), bound, "--input").feeds[0]
+    bound = signature.bind(batches | options.dims)
+    if options.input:
+        feed = dataset_samples(read_arrays(Path(options.input)), bound, "--input").feeds[0]
     else:
         feed = seeded_samples(bound, limit=1).feeds[0]
     sizes = (

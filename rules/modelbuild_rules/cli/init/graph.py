@@ -4,6 +4,7 @@ from pathlib import Path
 
 from modelbuild.api import Context
 from modelbuild_rules.cli.init.sizes import choose_dims
+from modelbuild_rules.cli.init.steps import GraphArguments
 from modelbuild_rules.cli.inspect.onnx import read_graph
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.signature import signature_of
@@ -12,8 +13,8 @@ from modelbuild_rules.shared.graphs.upgrade import modernize
 
 
 def probe(context: Context) -> None:
-    path = Path(context.args["path"]).absolute()
+    args = GraphArguments.of(context)
+    path = Path(args.path).absolute()
     proto = modernize(read_graph(path))
-    context.metric(
-        "notes", choose_dims(context, signature_of(proto).inputs, Reference(OnnxModel(proto, path.parent)))
-    )
+    run = Reference(OnnxModel(proto, path.parent))
+    choose_dims(args.dims, signature_of(proto).inputs, run).report(context)

@@ -10,6 +10,7 @@ import torch
 from modelbuild.api import ActionError, Context, UsageError
 from modelbuild_rules.cli.init import guesses, pretrained
 from modelbuild_rules.cli.init.sizes import choose_dims, feed_at
+from modelbuild_rules.cli.init.steps import ModuleArguments, ModuleResults
 from modelbuild_rules.onnx.construct import from_config, unwrapped
 from modelbuild_rules.onnx.declared import DeclaredModel
 from modelbuild_rules.shared.checkpoints.layout import CONFIG
@@ -20,31 +21,40 @@ _ASK = "Declare each input, such as --input image=batch,3,224,224 or --input ids
 
 
 def probe(context: Context) -> None:
-    args, notes = dict(context.args["args"]), []
-    model = _construct(context)
+    given = ModuleArguments.of(context)
+    args, notes = dict(given.args), []
+    model, takes_config = _construct(context, given)
     drop: list[str] = []
     if pretrained.is_pretrained(model):
         args = pretrained.export_args(model) | args
-        if drop := pretrained.unused(model, context.args["shapes"]):
+        if drop := pretrained.unused(model, given.shapes):
             notes.append(f"{type(model).__name__} has no use for some tensors, which `drop` lists.")
 
-    inputs = context.args["inputs"] or pretrained.named_inputs(model, context.args["preprocessor"])
+    inputs = given.inputs or pretrained.named_inputs(model, given.preprocessor)
     if not inputs:
         inputs, is_certain = _search(model)
         if not is_certain:
             notes.append(
                 "The model runs at other input sizes too. Set `shape` to the size it was trained at."
             )
-    if not context.args["inputs"]:
+    if not given.inputs:
         notes.insert(0, f"Inputs: {', '.join(f'{spec.name} {spec}' for spec in map(_spec, inputs))}.")
     declared = DeclaredModel(model, [spec["name"] for spec in inputs], None).eval()
-    notes += choose_dims(context, [_spec(spec) for spec in inputs], declared.run)
-    for name, value in {"args": args, "drop": drop, "inputs": inputs, "notes": notes}.items():
-        context.metric(name, value)
+    sizes = choose_dims(given.dims, [_spec(spec) for spec in inputs], declared.run)
+    ModuleResults(
+        dims=sizes.dims,
+        sample_dims=sizes.sample_dims,
+        notes=notes + sizes.notes,
+        args=args,
+        drop=drop,
+        inputs=inputs,
+        takes_config=takes_config,
+    ).report(context)
 
 
-def _construct(context: Context) -> torch.nn.Module:
-    reference, args, config = (context.args[name] for name in ("model", "args", "config"))
+def _construct(context: Context, given: ModuleArguments) -> tuple[torch.nn.Module, bool]:
+    """The model, and whether it takes the checkpoint's config."""
+    reference, args, config = given.model, given.args, given.config
     if reference.startswith("transformers:"):
         pretrained.require_model_class(reference.partition(":")[2])
     with users_code(f"{reference} could not be imported"):
@@ -59,8 +69,7 @@ def _construct(context: Context) -> torch.nn.Module:
             model = from_config(model, context.scratch / CONFIG, args) if takes_config else model(**args)
     if not isinstance(model, torch.nn.Module):
         raise ActionError(f"{reference} returned {type(model).__name__}, not a torch.nn.Module")
-    context.metric("takes_config", takes_config)
-    return unwrapped(model).cpu().float()
+    return unwrapped(model).cpu().float(), takes_config
 
 
 def _search(model: torch.nn.Module) -> tuple[list[dict[str, Any]], bool]:

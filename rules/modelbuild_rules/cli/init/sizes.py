@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from modelbuild.api import ActionError, Context, UsageError, suggest
+from modelbuild.api import ActionError, UsageError, suggest
+from modelbuild_rules.cli.init.steps import SizeResults
 from modelbuild_rules.shared.checks.samples import Feed, seeded_samples
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature, default_sizes
 
@@ -18,12 +19,11 @@ def feed_at(inputs: Sequence[InputSpec], dims: Mapping[str, int]) -> Feed:
     ]
 
 
-def choose_dims(context: Context, inputs: Sequence[InputSpec], run: Callable[[Feed], object]) -> list[str]:
-    """Reports `dims` for the libraries and `sample_dims` for the model's check, and returns notes.
-
-    `run` raises ActionError where the model refuses a feed.
-    """
-    given, checked = context.args["dims"], default_sizes(tuple(inputs))
+def choose_dims(
+    given: Mapping[str, int], inputs: Sequence[InputSpec], run: Callable[[Feed], object]
+) -> SizeResults:
+    """`run` raises ActionError where the model refuses a feed."""
+    checked = default_sizes(tuple(inputs))
     for name in given.keys() - checked.keys():
         raise UsageError(f"--dim: no input has the dimension '{name}'. {suggest(name, checked)}")
     usual: dict[str, int] = {}
@@ -34,19 +34,22 @@ def choose_dims(context: Context, inputs: Sequence[InputSpec], run: Callable[[Fe
                 usual.setdefault(dim, _USUAL[role])
     small = {name: min(sizes) for name, sizes in checked.items()}
 
-    dims = usual | given
+    dims = {**usual, **given}
     if failure := _failure(run, inputs, dims):
-        dims = small | given
+        dims = {**small, **given}
         if _failure(run, inputs, dims):
             advice = " Give the size of each dynamic dimension with --dim NAME=SIZE." if dims else ""
             raise ActionError(f"{failure}\nCheck the inputs.{advice}")
     large = {name: max(sizes) for name, sizes in checked.items()}
     free = {name: size for name, size in dims.items() if usual[name] > 1 or name in given}
-    context.metric("dims", dims)
-    context.metric("sample_dims", free if free and _failure(run, inputs, large) else {})
+    notes = []
     if guessed := [f"{name!r} = {size}" for name, size in dims.items() if name not in given]:
-        return [f"A library has fixed sizes, here {', '.join(guessed)}. To change them, edit its `dims`."]
-    return []
+        notes.append(
+            f"A library has fixed sizes, here {', '.join(guessed)}. To change them, edit its `dims`."
+        )
+    return SizeResults(
+        dims=dims, sample_dims=free if free and _failure(run, inputs, large) else {}, notes=notes
+    )
 
 
 def _failure(

@@ -9,9 +9,11 @@ from pydantic import ValidationError
 
 from modelbuild.api import Step, UsageError, UserCode, suggest
 from modelbuild_rules.cli.init import sources
+from modelbuild_rules.cli.init.steps import GraphArguments, ModuleArguments, ModuleResults, SizeResults
 from modelbuild_rules.cli.init.toml import Targets
 from modelbuild_rules.cli.inspect.kinds import classify
 from modelbuild_rules.onnx.rule import ModelInput
+from modelbuild_rules.shared.contracts import Arguments, from_json
 from modelbuild_rules.shared.devices.table import BUILT_IN, HOST
 
 #: Runs a step in a worker, and returns its metrics.
@@ -78,41 +80,48 @@ def _from_onnx(path: Path, request: Request, perform: Perform) -> Draft:
     if request.model or request.select or request.args or request.inputs:
         raise UsageError("an ONNX file declares its own model and inputs; it takes only --dim and --device")
     text = sources.path_text(path)
-    found = perform(_probe("graph", {"path": text, "dims": request.dims}))
-    targets: Targets = {("model", "onnx"): {"rule": "onnx_file", "path": text, "dims": found["sample_dims"]}}
-    return Draft(targets, found["dims"], found["notes"])
+    found = from_json(SizeResults, perform(_probe("graph", GraphArguments(path=text, dims=request.dims))))
+    targets: Targets = {("model", "onnx"): {"rule": "onnx_file", "path": text, "dims": found.sample_dims}}
+    return Draft(targets, found.dims, found.notes)
 
 
 def _from_checkpoint(saved: sources.Saved, request: Request, perform: Perform) -> Draft:
     reference = _reference(request.model) if request.model else _architecture(saved, request.source)
-    known = {"config": saved.config, "preprocessor": saved.preprocessor, "shapes": saved.shapes}
-    given = {"args": request.args, "inputs": request.inputs, "dims": request.dims}
-    found = perform(_probe("module", {"model": reference, **known, **given}))
+    args = ModuleArguments(
+        model=reference,
+        args=request.args,
+        inputs=request.inputs,
+        dims=request.dims,
+        config=saved.config,
+        preprocessor=saved.preprocessor,
+        shapes=saved.shapes,
+    )
+    found = from_json(ModuleResults, perform(_probe("module", args)))
     targets: Targets = {
         ("model", "checkpoint"): {"rule": "checkpoint", **saved.checkpoint},
         ("model", "weights"): {
             "rule": "weights",
             "checkpoint": ":checkpoint",
             "select": request.select,
-            "drop": found["drop"],
+            "drop": found.drop,
         },
         ("model", "onnx"): {
             "rule": "onnx",
             "model": reference,
-            "args": found["args"],
-            "config": saved.config_source if found["takes_config"] else None,
+            "args": found.args,
+            "config": saved.config_source if found.takes_config else None,
             "weights": ":weights",
             "inputs": [
-                {key: spec[key] for key in ModelInput.model_fields if key in spec} for spec in found["inputs"]
+                {key: spec[key] for key in ModelInput.model_fields if key in spec} for spec in found.inputs
             ],
-            "dims": found["sample_dims"],
+            "dims": found.sample_dims,
         },
     }
-    return Draft(targets, found["dims"], found["notes"])
+    return Draft(targets, found.dims, found.notes)
 
 
-def _probe(module: str, args: dict[str, Any]) -> Step:
-    return Step("trial", f"{__package__}.{module}:probe", args=args, user_code=UserCode(""))
+def _probe(module: str, args: Arguments) -> Step:
+    return Step("trial", f"{__package__}.{module}:probe", args=args.json(), user_code=UserCode(""))
 
 
 def _reference(model: str) -> str:

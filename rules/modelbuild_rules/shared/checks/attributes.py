@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
@@ -19,6 +19,7 @@ from modelbuild.api import (
     PythonRule,
     Step,
 )
+from modelbuild_rules.shared.checks.steps import CheckArguments, Limits
 
 #: For the steps that need ONNX Runtime and not torch, so that they share warm workers.
 ONNX_PRELOAD = ("modelbuild_rules.shared.checks.judge",)
@@ -61,7 +62,7 @@ class Check(Attributes):
     """The longest median time of one inference."""
 
     def attach(self, step: Step, rule: PythonRule, planning: Planning) -> Step:
-        """`step` with what `samples_for` and `judge` read: `args["check"]`, the data and the metric."""
+        """`step` with what `samples_for` and `judge` read: its limits, the data and the metric."""
         if self.max_accuracy_drop is not None and self.metric is None:
             if self.data is None:
                 raise BadAttribute(
@@ -70,11 +71,14 @@ class Check(Attributes):
                 )
             if self.max_accuracy_drop > 1:
                 raise BadAttribute("check.max_accuracy_drop", "expected a fraction: 0.01 is one point")
-        limits = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        bounds: dict[str, Any] = {
+            n: value for n, value in vars(self).items() if isinstance(value, int | float)
+        }
+        limits = Limits(**bounds, metric=self.metric.text if self.metric else None)
         data: Mapping[str, Input] = {"check.data": self.data} if self.data else {}
         step = replace(
             step,
-            args={**step.args, "check": limits | ({"metric": self.metric.text} if self.metric else {})},
+            args={**step.args, **CheckArguments(check=limits).json()},
             inputs={**step.inputs, **data},
             links=(*step.links, *data),
             tools=sorted({*step.tools, *ONNX_TOOLS}),

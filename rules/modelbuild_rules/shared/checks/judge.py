@@ -1,7 +1,7 @@
 """Decides whether a candidate's outputs, size and speed satisfy `check`, and says why not."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from modelbuild.api import ActionError, Context
 from modelbuild_rules.shared.checks.reference import latency_ms
 from modelbuild_rules.shared.checks.samples import Feed, Samples, describe_shapes
 from modelbuild_rules.shared.checks.scores import accuracy, user_score
+from modelbuild_rules.shared.checks.steps import CheckArguments, CheckResults, CostResults, Limits
 from modelbuild_rules.shared.checks.tolerance import Difference, Tolerance, output_difference
 from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
 
 #: Given a feed on which two sides differ, describes the first node at which they part.
 Locator = Callable[[Feed], str | None]
 
-DEFAULT_SCORE_DROP = 0.01
+_DEFAULT_SCORE_DROP = 0.01
 # Accuracies are ratios of counts, so a drop of exactly the limit must not fail by a rounding error.
 _SLACK = 1e-9
 # A conversion that improves a score by this fraction more likely has the score upside down.
@@ -37,17 +38,16 @@ class Comparison:
 
 @dataclass
 class Verdict:
-    metrics: dict[str, Any] = field(default_factory=dict)
+    results: CheckResults
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 def judge(context: Context, comparison: Comparison, locate: Locator | None = None) -> None:
     """Reports the comparison's metrics, and fails the step unless the outputs satisfy its `check`."""
-    limits = context.args["check"]
-    verdict = assess(comparison, limits, context.load(limits["metric"]) if "metric" in limits else None)
-    for name, value in verdict.metrics.items():
-        context.metric(name, value)
+    limits = CheckArguments.of(context).check
+    verdict = assess(comparison, limits, context.load(limits.metric) if limits.metric else None)
+    verdict.results.report(context)
     for warning in verdict.warnings:
         context.warn(warning)
     if verdict.problems:
@@ -64,16 +64,16 @@ def judge(context: Context, comparison: Comparison, locate: Locator | None = Non
 
 def judge_size(context: Context, size: int) -> None:
     """Reports the artifact's size, and fails the step if it is above `max_bytes`."""
-    context.metric("bytes", size)
-    if size > (limit := context.args["check"].get("max_bytes", size)):
+    CostResults(bytes=size).report(context)
+    if size > (limit := CheckArguments.of(context).check.max_bytes or size):
         raise ActionError(f"the artifact is {size:,} bytes, above check.max_bytes = {limit:,}")
 
 
 def judge_latency(context: Context, measure: Callable[[], float]) -> None:
     """If `max_latency_ms` is set, holds it against `measure()`, the milliseconds of one inference."""
-    if (limit := context.args["check"].get("max_latency_ms")) is not None:
+    if (limit := CheckArguments.of(context).check.max_latency_ms) is not None:
         latency = measure()
-        context.measurement("latency_ms", _rounded(latency))
+        CostResults(latency_ms=_rounded(latency)).report(context)
         if latency > limit:
             raise ActionError(f"one inference takes {latency:.4g} ms, above check.max_latency_ms = {limit:g}")
 
@@ -85,9 +85,9 @@ def judge_onnx_cost(context: Context, model: OnnxModel, samples: Samples) -> Non
     judge_latency(context, lambda: latency_ms(model, feed))
 
 
-def assess(comparison: Comparison, limits: dict[str, Any], metric: Callable[..., Any] | None) -> Verdict:
+def assess(comparison: Comparison, limits: Limits, metric: Callable[..., Any] | None) -> Verdict:
     """Applies the `limits` of a `check` table to the outputs, without failing."""
-    verdict = Verdict({"samples": len(comparison.samples)})
+    verdict = Verdict(CheckResults(samples=len(comparison.samples)))
     names = list(comparison.expected[0])
     verdict.problems = [problem for name in names if (problem := _malformed(comparison, name))]
     if verdict.problems:
@@ -104,8 +104,11 @@ def assess(comparison: Comparison, limits: dict[str, Any], metric: Callable[...,
         misses = _misses(difference, limits, comparison.tolerance, name in scored)
         verdict.problems += [f"'{name}': {miss}" for miss in misses]
     if floats := [difference for difference in differences.values() if difference.is_float]:
-        verdict.metrics["max_abs_error"] = _rounded(max(difference.largest for difference in floats))
-        verdict.metrics["cosine"] = round(min(difference.cosine for difference in floats), 6)
+        verdict.results = replace(
+            verdict.results,
+            max_abs_error=_rounded(max(difference.largest for difference in floats)),
+            cosine=round(min(difference.cosine for difference in floats), 6),
+        )
     if verdict.problems:
         return verdict
     if _ignores_inputs(comparison):
@@ -119,6 +122,11 @@ def assess(comparison: Comparison, limits: dict[str, Any], metric: Callable[...,
             f"{comparison.sides[1]} may no longer tell inputs apart. Score it on real data."
         )
     return verdict
+
+
+def score_drop(limits: Limits) -> float:
+    """How far `check.metric` may fall."""
+    return _DEFAULT_SCORE_DROP if limits.max_accuracy_drop is None else limits.max_accuracy_drop
 
 
 def _malformed(comparison: Comparison, name: str) -> str | None:
@@ -152,32 +160,31 @@ def _malformed(comparison: Comparison, name: str) -> str | None:
     return None
 
 
-def _misses(
-    difference: Difference, limits: dict[str, Any], tolerance: Tolerance, is_scored: bool
-) -> list[str]:
+def _misses(difference: Difference, limits: Limits, tolerance: Tolerance, is_scored: bool) -> list[str]:
     misses = []
-    if "atol" in limits or "rtol" in limits:
-        rtol = limits.get("rtol", 0)
+    if limits.atol is not None or limits.rtol is not None:
+        rtol = limits.rtol or 0
         # A purely relative bound could never hold for values that pass through zero.
-        misses.append(difference.beyond(limits.get("atol", rtol * difference.typical), rtol))
+        atol = rtol * difference.typical if limits.atol is None else limits.atol
+        misses.append(difference.beyond(atol, rtol))
     elif not (
-        ("min_cosine" in limits and tolerance.precision != "fp32") or (tolerance.lossy and is_scored)
+        (limits.min_cosine is not None and tolerance.precision != "fp32") or (tolerance.lossy and is_scored)
     ) and (miss := difference.outside(tolerance)):
         misses.append(f"{miss} (the default for {tolerance.precision}; check sets another)")
-    if round(difference.cosine, 12) < limits.get("min_cosine", -1):
-        misses.append(f"cosine {difference.cosine:.8g} is below check.min_cosine = {limits['min_cosine']}")
+    if limits.min_cosine is not None and round(difference.cosine, 12) < limits.min_cosine:
+        misses.append(f"cosine {difference.cosine:.8g} is below check.min_cosine = {limits.min_cosine}")
     return [miss for miss in misses if miss]
 
 
 def _score_metric(
-    comparison: Comparison, limits: dict[str, Any], metric: Callable[..., Any], verdict: Verdict
+    comparison: Comparison, limits: Limits, metric: Callable[..., Any], verdict: Verdict
 ) -> list[str]:
     """Returns the outputs that the score vouches for."""
     before, after = (
         user_score(metric, comparison.samples, side, comparison.expected)
         for side in (comparison.expected, comparison.actual)
     )
-    name, allowed = limits["metric"], limits.get("max_accuracy_drop", DEFAULT_SCORE_DROP)
+    name, allowed = str(limits.metric), score_drop(limits)
     if isinstance(after, bool):
         verdict.problems += [] if after else [f"check.metric {name} returned False"]
     else:
@@ -191,9 +198,9 @@ def _score_metric(
     return list(comparison.expected[0])
 
 
-def _score_accuracy(comparison: Comparison, limits: dict[str, Any], verdict: Verdict) -> list[str]:
+def _score_accuracy(comparison: Comparison, limits: Limits, verdict: Verdict) -> list[str]:
     """Returns the outputs that the accuracy vouches for."""
-    allowed = limits.get("max_accuracy_drop")
+    allowed = limits.max_accuracy_drop
     try:
         before, after = (
             accuracy(comparison.samples, side) for side in (comparison.expected, comparison.actual)
@@ -222,7 +229,8 @@ def _hold_drop(
 ) -> None:
     drop = before - after
     scores = {key: after, f"reference_{key}": before, f"{key}_drop": drop}
-    verdict.metrics |= {key: _rounded(value) for key, value in scores.items()}
+    rounded: dict[str, Any] = {key: _rounded(value) for key, value in scores.items()}
+    verdict.results = replace(verdict.results, **rounded)
     if allowed is not None and drop > allowed + _SLACK:
         verdict.problems.append(
             f"{name} fell from {before:.4f} to {after:.4f}, by {drop:.4g}, "

@@ -1,6 +1,5 @@
 """Runs ONNX graphs on ONNX Runtime so that the results are what the graph means, on any host."""
 
-import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ import onnx
 import onnxruntime
 
 from modelbuild.api import ActionError
+from modelbuild.runtime.api import processor
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel
@@ -45,7 +45,7 @@ class Reference:
             options.add_session_config_entry("session.x64quantprecision", "1")
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        cores = len(os.sched_getaffinity(0))
+        cores = processor.cores()
         options.intra_op_num_threads = 1 if repeatable else cores
         self._abreast = min(cores, _MOST_ABREAST) if repeatable else 1
         self._session = open_session(model, options)

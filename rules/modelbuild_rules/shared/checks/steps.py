@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from modelbuild_rules.shared.contracts import Arguments
+from modelbuild_rules.shared.contracts import Arguments, Measured, Results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +22,25 @@ class Limits:
 class CheckArguments(Arguments):
     #: `Check.attach` sets it.
     check: Limits = Limits()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResults(Results):
+    samples: int
+    #: These three need labels.
+    accuracy: float | None = None
+    reference_accuracy: float | None = None
+    accuracy_drop: float | None = None
+    #: These three need `check.metric`.
+    score: float | None = None
+    reference_score: float | None = None
+    score_drop: float | None = None
+    #: These two need a floating-point output.
+    max_abs_error: float | None = None
+    cosine: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostResults(Results):
+    bytes: int | None = None
+    latency_ms: Measured[float] | None = None

@@ -1,0 +1,39 @@
+"""What the step of `modelbuild bench` takes and reports."""
+
+from dataclasses import dataclass
+
+from modelbuild_rules.shared.contracts import Arguments, Measured, Results
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions:
+    threads: int | None = None
+    seconds: float
+    #: The path of an `.npz` file.
+    input: str | None = None
+    dims: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchArguments(Arguments):
+    """One field, since the step may also have the arguments of the model's export."""
+
+    bench: BenchOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeFigures:
+    latency_ms: float
+    p90_ms: float
+    #: Its time over ONNX Runtime's.
+    ratio: float
+    runs: int
+    size_bytes: int
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchResults(Results):
+    threads: int
+    inputs: dict[str, list[int]]
+    runtimes: Measured[dict[str, RuntimeFigures]]
