@@ -22,6 +22,7 @@ BUILD_FILE = """
     [target.library]
     rule = "tvm_library"
     model = ":onnx"
+    device = "host"
 """
 
 
