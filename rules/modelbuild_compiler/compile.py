@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,16 +13,17 @@ from tvm.target import Target
 from modelbuild_compiler.emit.executable import Emitter
 from modelbuild_compiler.frontend.importer import ImportedModel, import_model
 from modelbuild_compiler.frontend.interface import TensorSpec
-from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
+from modelbuild_compiler.ir.kernel import FallbackKernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.lowering.module import lower
-from modelbuild_compiler.schedule.context import Chooser, by_rule, work
+from modelbuild_compiler.schedule.context import by_rule, work
 from modelbuild_compiler.schedule.fallback import iterations
+from modelbuild_compiler.schedule.records import TuningResults, applicable
 from modelbuild_compiler.schedule.rules import append_scheduled
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import Processor, processor_of
-from modelbuild_compiler.tunable import InvalidDecisions, TunableKernel, kernels_of
+from modelbuild_compiler.tunable import kernels_of
 
 #: An operator with no rule matters if it may take this share of the time, and this many iterations.
 _SLOW_SHARE = 0.2
@@ -49,12 +49,9 @@ def compile_model(
     machine: Machine,
     dims: Mapping[str, int],
     params: Mapping[str, np.ndarray] | None = None,
-    schedules: Mapping[str, Any] | None = None,
+    schedules: TuningResults | None = None,
 ) -> CompiledModel:
-    """Compile the `graph` of a `SplitModel`, embedding `params` if they are given.
-
-    `schedules` holds tuning records by kernel id.
-    """
+    """Compile the `graph` of a `SplitModel`, embedding `params` if they are given."""
     model = import_model(graph, dims, bool(machine.cuda_arch))
     arrays = None if params is None else [params[spec.name] for spec in model.parameters]
     if machine.cuda_arch:
@@ -69,13 +66,14 @@ def compile_model(
 
 
 def _compile_cpu(
-    module: IRModule, machine: Machine, arrays: list[np.ndarray] | None, schedules: Mapping[str, Any]
+    module: IRModule, machine: Machine, arrays: list[np.ndarray] | None, schedules: TuningResults
 ) -> tuple[relax.VMExecutable, int, int, list[str]]:
     processor = processor_of(machine)
     program = lower(module, processor)
     kernels = kernels_of(program, machine)
     fallback = [k for k in program.kernels if isinstance(k, FallbackKernel) and not k.writes[0].static]
-    choosers, warnings = _recorded(kernels, schedules)
+    recorded, warnings = applicable(kernels, schedules)
+    choosers = {k.kernel: k.chooser(recorded[k.id]) for k in kernels if k.id in recorded}
     warnings += _slow_operators(fallback, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
 
     unscheduled = program.kernels
@@ -91,30 +89,6 @@ def _compile_cpu(
         emitter.add_transform()
     emitter.add_main(None if arrays is None else _transform_here(program, arrays))
     return emitter.build(cpu_target(machine)), len(kernels) + len(fallback), len(choosers), warnings
-
-
-def _recorded(
-    kernels: list[TunableKernel], schedules: Mapping[str, Any]
-) -> tuple[dict[Kernel, Chooser], list[str]]:
-    """Choosers for the kernels that have valid records. A record holds only for the code measured."""
-    choosers, refused = {}, []
-    for kernel in kernels:
-        if (record := schedules.get(kernel.id)) is None:
-            continue
-        try:
-            if not isinstance(record, Mapping) or not isinstance(record.get("decisions"), Mapping):
-                raise InvalidDecisions("it has no decisions")
-            if (
-                record.get("code") != kernel.code(record["decisions"])
-                or record.get("rule") != kernel.rule_code()
-            ):
-                raise InvalidDecisions("it was measured on other code than this version generates")
-            choosers[kernel.kernel] = kernel.chooser(record["decisions"])
-        except InvalidDecisions as error:
-            refused.append(f"\n  {kernel.description}: {error}")
-    return choosers, [
-        f"these tuning records were not applied. Tune again.{''.join(refused)}"
-    ] if refused else []
 
 
 def _slow_operators(fallback: list[FallbackKernel], vector_work: int) -> list[str]:

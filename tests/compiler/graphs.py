@@ -115,10 +115,14 @@ class Graph:
             limit = absolute + (relative * finite.max(initial=0) if wanted.dtype.kind == "f" else 0)
             np.testing.assert_allclose(found.astype("float64"), wanted, 0, limit, err_msg=f"{name} {about}")
 
-    def verify(self, folder, device="host", expected=None, **options):
-        """Builds and runs the graph, under emulation if need be, and compares every case."""
+    def run(self, folder, device="host"):
+        """The outputs of the library that `build` wrote, under emulation if need be."""
         target = platform(device)
         require(not target.obstacle() or emulator.find(target.architecture), f"qemu-{target.architecture}")
+        return runner_for(target, None).run(folder, [self.feed])[0]
+
+    def verify(self, folder, device="host", expected=None, **options):
+        """Builds and runs the graph, and compares every case."""
         report = self.build(folder, device, **options)
-        self.compare(runner_for(target, None).run(folder, [self.feed])[0], expected)
+        self.compare(self.run(folder, device), expected)
         return report

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from tvm.s_tir.dlight import gpu
 
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.gpu.lowering import MOST_THREADS, can_launch, cuda_target, finish, fuse
+from modelbuild_compiler.schedule.context import Chooser, by_rule
 from modelbuild_compiler.target.machine import Machine
 
 #: The first that applies is the rule's. Records name them by position, so new ones go last.
@@ -45,14 +46,14 @@ class GpuKernel:
         function = tvm.ir.load_json(document["function"])
         return cls(function, document["name"], document["inputs"], document["calls"], machine)
 
-    def decide(self, choose: Callable[[str, tuple[int, ...], int], int]) -> dict[str, int]:
-        decisions = {"method": choose("method", self._methods, self._methods[0])}
+    def decide(self, chooser: Chooser) -> dict[str, int]:
+        decisions = {"method": chooser("method", self._methods, self._methods[0])}
         method = _METHODS[decisions["method"]]
         if method is gpu.Matmul:
             usual = gpu.Matmul().get_configs(cuda_target(self._machine))
-            decisions |= {name: choose(name, sizes, getattr(usual, name)) for name, sizes in _TILES.items()}
+            decisions |= {name: chooser(name, sizes, getattr(usual, name)) for name, sizes in _TILES.items()}
         elif method is gpu.Fallback:
-            decisions["threads"] = choose("threads", _THREADS, 256)
+            decisions["threads"] = chooser("threads", _THREADS, 256)
         return decisions
 
     def schedule(self, decisions: Mapping[str, int]) -> tirx.PrimFunc | None:
@@ -68,6 +69,9 @@ class GpuKernel:
 
     def code(self, decisions: Mapping[str, int]) -> str:
         return _digest(self.schedule(decisions))
+
+    def rule_code(self) -> str:
+        return self.code(self.decide(by_rule))
 
     def module(self, decisions: Mapping[str, int]) -> tvm.IRModule:
         """A model of this one kernel, without parameters."""

@@ -4,25 +4,35 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import onnx
 
 from modelbuild.api import Context, Inherited, Input, MachineError, Output
-from modelbuild.runtime.api import Device, processor, without_torch
+from modelbuild.runtime.api import processor, without_torch
 from modelbuild_compiler.frontend.parameters import is_parameter
-from modelbuild_rules.shared.contracts import from_json
+from modelbuild_compiler.schedule.records import obsolete_warnings, still_generates
+from modelbuild_rules.shared.contracts import Count
 from modelbuild_rules.shared.libraries.parts import GRAPH_FILE, compiler_errors, warn_of_unused_dims
 from modelbuild_rules.shared.schedules import schedules_file
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, merged, rounded
-from modelbuild_rules.tvm_tune import metaschedule
 from modelbuild_rules.tvm_tune.budget import Claim, share
 from modelbuild_rules.tvm_tune.isolation import Failure
+from modelbuild_rules.tvm_tune.obsolete import IN_THE_WAY, predecessors
 from modelbuild_rules.tvm_tune.search import SCREENING_ROUNDS, KernelSearch
 from modelbuild_rules.tvm_tune.space import Point
-from modelbuild_rules.tvm_tune.steps import measuring_step
+from modelbuild_rules.tvm_tune.steps import (
+    CollectArguments,
+    CollectResults,
+    MeasuringArguments,
+    SearchArguments,
+    SearchResults,
+    SurveyArguments,
+    SurveyResults,
+    measuring_step,
+)
 from modelbuild_rules.tvm_tune.stopwatch import Stopwatch, Workload
 from modelbuild_rules.tvm_tune.store import NAMESPACE, REMOVALS, Store, record_key
 from modelbuild_rules.tvm_tune.whole_model import best_records
@@ -41,17 +51,17 @@ _SLOWER = 1.005
 class _Tuner:
     """What every step needs."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.platform = resolve_device(from_json(Device, context.args["device"]), context.machine)
-        self.machine = machine_for(self.platform)
-        self.hardware = schedules_file.hardware_of(self.platform)
+    def __init__(self, context: Context, args: MeasuringArguments) -> None:
+        self.context, self.rpc = context, args.rpc
+        self.device = resolve_device(args.device, context.machine)
+        self.machine = machine_for(self.device)
+        self.hardware = schedules_file.hardware_of(self.device)
         self.store = Store(context.records(NAMESPACE))
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
         """Made on first use, since stored schedules need no device."""
-        return Stopwatch(self.platform, self.context.args["rpc"], self.context.scratch)
+        return Stopwatch(self.device, self.rpc, self.context.scratch)
 
     @cached_property
     def graph(self) -> onnx.ModelProto:
@@ -69,20 +79,24 @@ class _Tuner:
 
 def survey(context: Context) -> None:
     """Times the rule's schedule of each kernel that is new, and plans a search where the budget allows."""
-    tuner = _Tuner(context)
+    args = SurveyArguments.of(context)
+    tuner = _Tuner(context, args)
     context.watch_records(NAMESPACE, REMOVALS)
-    warn_of_unused_dims(context, tuner.graph, context.args["dims"])
+    warn_of_unused_dims(context, tuner.graph, args.dims)
     with compiler_errors():
-        kernels = tunable_kernels(tuner.graph, tuner.machine, context.args["dims"])
+        kernels = tunable_kernels(tuner.graph, tuner.machine, args.dims)
     kernels = [kernel for kernel in kernels if _rule(kernel).alternatives]
     footprint = _footprint(tuner.graph)
-    stored = {k.id: tuner.store.entry(tuner.hardware, (k.id, _rule_code(k))) for k in kernels}
+    stored = {k.id: tuner.store.entry(tuner.hardware, (k.id, k.rule_code())) for k in kernels}
     timed = {e.kernel: e for e in _time_rules(tuner, [k for k in kernels if not stored[k.id]], footprint)}
     entries = [stored[kernel.id] or timed[kernel.id] for kernel in kernels]
-    claims = [Claim(e, k.calls, _rule(k).alternatives) for k, e in zip(kernels, entries, strict=True)]
-    shares = share(Effort(trials=context.args["trials"], seconds=context.args["seconds"]), claims)
+    obsolete = _obsolete(tuner, kernels, entries, list(timed.values()))
+    claims = [
+        Claim(entry, kernel.calls, 0 if kernel.id in obsolete else _rule(kernel).alternatives)
+        for kernel, entry in zip(kernels, entries, strict=True)
+    ]
+    shares = share(Effort(trials=args.trials, seconds=args.seconds), claims)
 
-    where = {name: context.args[name] for name in ("device", "rpc")}
     searches, unsearched = [], []
     for kernel, entry, limit in zip(kernels, entries, shares.limits, strict=True):
         if limit is None:
@@ -93,58 +107,81 @@ def survey(context: Context) -> None:
         name = f"kernel-{kernel.id[:12]}"
         task = {"kernel": kernel.to_json(), "entry": entry.model_dump(mode="json"), "footprint": footprint}
         (context.out / f"{name}.json").write_text(json.dumps(task))
-        args = {**where, "limit": limit.model_dump(), "settled": shares.settled.model_dump()}
-        searches.append(measuring_step(name, "search", args, {"task": Output("survey", (f"{name}.json",))}))
+        limits = SearchArguments(
+            device=args.device,
+            rpc=args.rpc,
+            trials=limit.trials,
+            seconds=limit.seconds,
+            settled_trials=shares.settled.trials,
+            settled_seconds=shares.settled.seconds,
+        )
+        searches.append(measuring_step(name, "search", limits, {"task": Output("survey", (f"{name}.json",))}))
     tuner.write(unsearched)
 
-    inputs: dict[str, Input] = {step.name: Output(step.name) for step in searches}
+    names = [step.name for step in searches]
+    inputs: dict[str, Input] = {name: Output(name) for name in names}
     inputs |= {"survey": Output("survey", (schedules_file.SCHEDULES_FILE,)), "graph": Inherited("graph")}
-    args = {**where, "dims": context.args["dims"], "searches": [step.name for step in searches]}
-    context.expand([*searches, measuring_step("collect", "collect", args, inputs, publish=True)])
-    context.metric("kernels", len(kernels))
-    context.count("trials", 0)
-    reused = sum(stored[entry.kernel] is not None for entry in unsearched)
-    context.count("kernels_reused", reused, when_cached=len(unsearched))
-    if (timed or searches) and not context.args["rpc"] and tuner.platform.name != "host":
+    parts = CollectArguments(
+        device=args.device, rpc=args.rpc, dims=args.dims, searches=names, obsolete=obsolete
+    )
+    context.expand([*searches, measuring_step("collect", "collect", parts, inputs, publish=True)])
+    reused = Count(sum(stored[entry.kernel] is not None for entry in unsearched), len(unsearched))
+    SurveyResults(kernels=len(kernels), trials=Count(0), kernels_reused=reused).report(context)
+    if (timed or searches) and not args.rpc and not args.device.is_host:
         _warn_of_stand_in(tuner)
 
 
 def search(context: Context) -> None:
-    tuner = _Tuner(context)
+    args = SearchArguments.of(context)
+    tuner = _Tuner(context, args)
     (path,) = context.input("task").iterdir()
     task = json.loads(path.read_bytes())
     kind: Any = GpuKernel if tuner.machine.cuda_arch else TunableKernel
     kernel = kind.from_json(task["kernel"], tuner.machine)
     (entry,) = tuner.latest([Entry(**task["entry"])])
-    limit = Effort(**context.args["limit"])
+    limit = Effort(trials=args.trials, seconds=args.seconds)
     found = KernelSearch(
         kernel, entry, limit, task["footprint"], tuner.stopwatch, tuner.store, tuner.hardware
     )
-    metaschedule.tune(entry.name, found)
-    entry = found.entry.but(settled=entry.settled.most(Effort(**context.args["settled"])))
+    found.run()
+    settled = Effort(trials=args.settled_trials, seconds=args.settled_seconds)
+    entry = found.entry.but(settled=entry.settled.most(settled))
     tuner.store.add(tuner.hardware, entry)
     tuner.write([entry])
-    context.count("trials", found.measured)
-    context.count("kernels_reused", int(not found.measured), when_cached=1)
+    reused = Count(int(not found.measured), when_cached=1)
+    SearchResults(trials=Count(found.measured), kernels_reused=reused).report(context)
 
 
 def collect(context: Context) -> None:
     """Writes the best known record of each kernel, once the whole model is no slower with them."""
-    tuner = _Tuner(context)
-    parts = (schedules_file.read(context.input(name), name) for name in ["survey", *context.args["searches"]])
+    args = CollectArguments.of(context)
+    tuner = _Tuner(context, args)
+    parts = (schedules_file.read(context.input(name), name) for name in ["survey", *args.searches])
     entries = schedules_file.combined(parts)[tuner.hardware]
     for entry in entries:
         context.watch_records(NAMESPACE, record_key(tuner.hardware, entry.identity))
     entries = tuner.latest(entries)
-    context.measurement("tuning_curves", _curves(tuner, entries))
-    kept = _worth_keeping(tuner, schedules_file.compiler_records(entries))
-    entries = [entry if entry.kernel in kept else entry.but(record=None) for entry in entries]
-    tuner.write(entries)
-    context.measurement("kernels_improved", sum(entry.record is not None for entry in entries))
+    recorded = [entry for entry in entries if entry.record and entry.kernel not in args.obsolete]
+    kept, ratio = _worth_keeping(tuner, recorded, args.dims)
+    tuner.write([entry if entry in kept else entry.but(record=None) for entry in entries])
+    CollectResults(
+        tuning_curves=_curves(tuner, entries), tuned_over_untuned=ratio, kernels_improved=len(kept)
+    ).report(context)
 
 
-def _rule_code(kernel: TunableKernel) -> str:
-    return kernel.code(_rule(kernel).decisions)
+def _obsolete(
+    tuner: _Tuner, kernels: list[TunableKernel], entries: list[Entry], new: list[Entry]
+) -> list[str]:
+    """Warns of the records that no longer apply, and gives the ids of the `entries` that hold one."""
+    held = [
+        entry
+        for kernel, entry in zip(kernels, entries, strict=True)
+        if entry.record and not still_generates(kernel, entry.record.decisions, entry.record.code)
+    ]
+    earlier = predecessors(tuner.store.everything(), tuner.hardware, entries, new) if new else []
+    for warning in obsolete_warnings([*earlier, *((entry.name, IN_THE_WAY) for entry in held)]):
+        tuner.context.warn(f"{warning}\n  The schedule store keeps them.")
+    return [entry.kernel for entry in held]
 
 
 def _rule(kernel: TunableKernel) -> Point:
@@ -174,7 +211,7 @@ def _time_rules(tuner: _Tuner, kernels: list[TunableKernel], footprint: int) -> 
             entry = Entry(
                 name=kernel.description,
                 kernel=kernel.id,
-                rule=_rule_code(kernel),
+                rule=kernel.rule_code(),
                 rule_seconds=0 if isinstance(runs, Failure) else rounded(min(runs[0].seconds)),
                 trial_seconds=cost,
                 spent=Effort(seconds=cost),
@@ -189,42 +226,45 @@ def _time_rules(tuner: _Tuner, kernels: list[TunableKernel], footprint: int) -> 
 
 
 def _warn_of_stand_in(tuner: _Tuner) -> None:
-    name = tuner.platform.name
-    if not tuner.platform.cuda:
-        threads = min(processor.cores(), tuner.platform.cores)
+    name = tuner.device.name
+    if not tuner.device.cuda:
+        threads = min(processor.cores(), tuner.device.cores)
         tuner.context.warn(
-            f"kernels for '{name}' are timed on this machine, with {threads} of its {tuner.platform.cores} "
+            f"kernels for '{name}' are timed on this machine, with {threads} of its {tuner.device.cores} "
             f"threads. If it is no such device, set `rpc` in [device.{name}]."
         )
 
 
-def _worth_keeping(tuner: _Tuner, records: dict[str, Any]) -> Container[str]:
-    """Kernels are timed one by one, and cannot show what they do to each other."""
+def _worth_keeping(
+    tuner: _Tuner, recorded: list[Entry], dims: Mapping[str, int]
+) -> tuple[Sequence[Entry], float | None]:
+    """The entries whose records to use, and the whole model's time with the best set over that without.
+
+    Kernels are timed one by one, and cannot show what they do to each other.
+    """
     context = tuner.context
-    if not records:
-        return records
+    if not recorded:
+        return recorded, None
     try:
-        timed = best_records(tuner.graph, tuner.machine, context.args["dims"], records, tuner.stopwatch)
+        timed = best_records(tuner.graph, tuner.machine, dims, recorded, tuner.stopwatch)
     except MachineError as lack:
         # The records were imported or measured earlier, and using them needs no device.
         print(f"the whole model is not timed: {lack}")
-        return records
+        return recorded, None
     if isinstance(timed, Failure):
         context.warn(f"the whole model could not be timed with its records: {timed.reason}")
-        return records
+        return recorded, None
     kept, ratio = timed
-    context.measurement("tuned_over_untuned", rounded(ratio))
     if ratio > _SLOWER:
         context.warn(
             f"the whole model is {ratio - 1:.1%} slower with its tuned records, so the rule's schedules "
             "are kept. If the machine was busy, remove the schedules and tune again."
         )
-        return ()
-    return kept
+        kept = []
+    return kept, rounded(ratio)
 
 
-def _curves(tuner: _Tuner, entries: list[Entry]) -> dict[str, Any]:
-    """For each kernel, [trial, the best time so far]; trial 0 is the rule's."""
+def _curves(tuner: _Tuner, entries: list[Entry]) -> dict[str, list[tuple[int, float]]]:
     curves, names = {}, Counter(entry.name for entry in entries)
     for entry in entries:
         best = {0: 1.0}
@@ -234,5 +274,5 @@ def _curves(tuner: _Tuner, entries: list[Entry]) -> dict[str, Any]:
             best[max(1, entry.spent.trials, *best)] = min(entry.record.ratio, *best.values())
         name = entry.name if names[entry.name] == 1 else f"{entry.name} ({entry.kernel[:8]})"
         if entry.rule_seconds:
-            curves[name] = [[number, rounded(ratio * entry.rule_seconds)] for number, ratio in best.items()]
+            curves[name] = [(number, rounded(ratio * entry.rule_seconds)) for number, ratio in best.items()]
     return curves

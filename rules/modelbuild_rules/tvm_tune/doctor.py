@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelbuild.api import Finding
-from modelbuild.runtime.api import Device
-from modelbuild_rules.shared.contracts import from_json
+from modelbuild_rules.tvm_tune.steps import SurveyArguments
 
 
 def survey(args: Mapping[str, Any]) -> list[Finding]:
-    device = from_json(Device, args["device"])
-    if args["rpc"] or not device.obstacle():
+    given = SurveyArguments.parse(args)
+    device = given.device
+    if given.rpc or not device.obstacle():
         return []
     problem = f"this machine cannot time kernels for {device.name}, so only stored schedules can be used"
     return [Finding(problem, f'set rpc = "HOST:PORT" in [device.{device.name}], or import its schedules')]

@@ -6,9 +6,8 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from modelbuild.api import Dep, MetricCurves, Needs, Output, Planning, Rule, Step
-from modelbuild_rules.shared.contracts import to_json
 from modelbuild_rules.shared.devices.table import find_board, find_device
-from modelbuild_rules.tvm_tune.steps import measuring_step
+from modelbuild_rules.tvm_tune.steps import SurveyArguments, measuring_step
 
 DEFAULT_TRIALS = 256
 
@@ -41,11 +40,13 @@ class TvmTune(Rule):
 
     def steps(self, planning: Planning) -> Sequence[Step]:
         device = find_device(self.device, planning)
-        args = {"device": to_json(device), "dims": self.dims, "rpc": find_board(device, planning)}
-        budget = {
-            "trials": self.trials or (0 if self.seconds else DEFAULT_TRIALS),
-            "seconds": self.seconds or 0,
-        }
+        args = SurveyArguments(
+            device=device,
+            rpc=find_board(device, planning),
+            dims=self.dims,
+            trials=self.trials or (0 if self.seconds else DEFAULT_TRIALS),
+            seconds=self.seconds or 0,
+        )
         return [
             # Tuning reads only the graph, so new weights stop here.
             Step(
@@ -61,7 +62,7 @@ class TvmTune(Rule):
             measuring_step(
                 "survey",
                 "survey",
-                args | budget,
+                args,
                 {"graph": Output("graph")},
                 expands=[f"modelbuild_rules.tvm_tune.actions:{name}" for name in ("search", "collect")],
                 doctor="modelbuild_rules.tvm_tune.doctor:survey",

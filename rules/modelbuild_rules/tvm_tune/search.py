@@ -52,11 +52,18 @@ class KernelSearch:
 
         known = [self._space.rule.decisions, *([entry.record.decisions] if entry.record else [])]
         self._decisions: dict[Path, Decisions] = {}
-        rule, *recorded = self.build(known)
+        rule, *recorded = self._build(known)
         self._rule: Path = required(rule, entry.name)
         self._best: Path = required(recorded[0], entry.name) if recorded else self._rule
 
-    def propose(self) -> list[Decisions]:
+    def run(self) -> None:
+        """Measures batches of schedules until the limit is reached, or none is left."""
+        while batch := self._propose():
+            built = self._build(batch)
+            ratios = self._measure([library for library in built if isinstance(library, Path)])
+            self._learn(batch, [each if isinstance(each, Failure) else ratios[each] for each in built])
+
+    def _propose(self) -> list[Decisions]:
         spent = self.entry.spent
         if covers(spent, self._limit):
             return []
@@ -65,27 +72,27 @@ class KernelSearch:
             min(size, self._limit.trials - spent.trials) if self._limit.trials else size
         )
 
-    def build(self, batch: list[Decisions]) -> list[Path | Failure]:
+    def _build(self, batch: list[Decisions]) -> list[Path | Failure]:
         built = self._stopwatch.build([partial(self._kernel.compile, decisions) for decisions in batch])
         self._decisions |= {path: d for path, d in zip(built, batch, strict=True) if isinstance(path, Path)}
         return built
 
-    def measure(self, libraries: list[Path]) -> list[float | Failure]:
+    def _measure(self, libraries: list[Path]) -> dict[Path, float | Failure]:
         """Screens the libraries beside the rule's. The best gets a longer race if it may be a record."""
         if not libraries:
-            return []
+            return {}
         ratios = dict(zip(libraries, self._screen(libraries), strict=True))
         timed = {path: ratio for path, ratio in ratios.items() if not isinstance(ratio, Failure)}
         if timed:
             leader = min(timed, key=timed.__getitem__)
             if timed[leader] < self._ratio * (1 - _MARGIN / 2):
                 ratios[leader] = self._confirm(leader)
-        return [r if isinstance(r, Failure) else r * self.entry.rule_seconds for r in ratios.values()]
+        return ratios
 
-    def learn(self, batch: list[Decisions], seconds: list[float | Failure]) -> None:
+    def _learn(self, batch: list[Decisions], ratios: list[float | Failure]) -> None:
         elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
-        for decisions, result in zip(batch, seconds, strict=True):
-            ratio = None if isinstance(result, Failure) else rounded(result / self.entry.rule_seconds)
+        for decisions, result in zip(batch, ratios, strict=True):
+            ratio = None if isinstance(result, Failure) else rounded(result)
             before = self.entry.spent
             spent = Effort(trials=before.trials + 1, seconds=round(before.seconds + elapsed / len(batch), 3))
             self.entry = self.entry.but(spent=spent)

@@ -58,20 +58,20 @@ class Run:
 class Stopwatch:
     """Raises `MachineError` if the device's code would have to be emulated."""
 
-    def __init__(self, platform: Device, address: str | None, folder: Path) -> None:
-        self._platform, self._address, self._folder = platform, address, folder
+    def __init__(self, device: Device, address: str | None, folder: Path) -> None:
+        self._device, self._address, self._folder = device, address, folder
         self._built = 0
         if address is None:
-            isolated([partial(_require_local, platform)], _RACE_SECONDS)
+            isolated([partial(_require_local, device)], _RACE_SECONDS)
         self._rotation = folder / "rotate.so"
         headers = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
         source = Path(__file__).with_name("rotate.c")
         arguments = ["-shared", "-o", str(self._rotation), str(source), *(f"-I{path}" for path in headers)]
-        zig.cc(arguments, triple=platform.triple, glibc=platform.glibc, folder=folder)
+        zig.cc(arguments, triple=device.triple, glibc=device.glibc, folder=folder)
 
     def build(self, compilers: Sequence[Callable[[], Any]]) -> list[Path | Failure]:
         """Compiles and links executables at once, as a library is linked."""
-        link = partial(zig.link_library, triple=self._platform.triple, glibc=self._platform.glibc)
+        link = partial(zig.link_library, triple=self._device.triple, glibc=self._device.glibc)
 
         def job(compiler: Callable[[], Any], path: Path) -> Path:
             compiler().export_library(str(path), fcompile=link)
@@ -113,13 +113,13 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def _site(self) -> Iterator["_Site"]:
-        kind = "cuda" if self._platform.cuda else "cpu"
+        kind = "cuda" if self._device.cuda else "cpu"
         if self._address:
-            with board.connect(self._address, self._platform) as session:
-                yield _Site(session.device(kind), partial(board.load, session, device=self._platform))
+            with board.connect(self._address, self._device) as session:
+                yield _Site(session.device(kind), partial(board.load, session, device=self._device))
             return
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
-        threads = min(self._platform.cores, processor.cores())
+        threads = min(self._device.cores, processor.cores())
         tvm.get_global_func("runtime.config_threadpool")(_SHARE_THESE_CORES, threads, cores)
         yield _Site(tvm.runtime.device(kind), lambda path: tvm.runtime.load_module(str(path)))
 
@@ -154,11 +154,11 @@ def _call(machine: Any, function: str, arguments: list[Any]) -> list[Any]:
     return [machine["get_output"](function, index) for index in range(arity)]
 
 
-def _require_local(platform: Device) -> None:
-    if obstacle := platform.obstacle() or (platform.cuda and gpu.obstacle(platform.cuda)):
+def _require_local(device: Device) -> None:
+    if obstacle := device.obstacle() or (device.cuda and gpu.obstacle(device.cuda)):
         raise MachineError(
-            f"cannot tune for '{platform.name}' here: {obstacle}. Tuning needs real timings, and emulated "
+            f"cannot tune for '{device.name}' here: {obstacle}. Tuning needs real timings, and emulated "
             'ones say nothing about a device. Name a board with rpc = "HOST:PORT" in '
-            f"[device.{platform.name}], or tune on such a machine and use the file from "
+            f"[device.{device.name}], or tune on such a machine and use the file from "
             "`modelbuild schedules export`."
         )

@@ -1,7 +1,7 @@
 """Times a whole model with and without its records. Weights do not change its time, so it makes some up."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ import onnx
 from modelbuild.runtime.api import without_torch
 from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_compiler.target.machine import Machine
+from modelbuild_rules.shared.schedules.entries import Entry
+from modelbuild_rules.shared.schedules.schedules_file import compiler_records
 from modelbuild_rules.tvm_tune.isolation import Failure
 from modelbuild_rules.tvm_tune.stopwatch import Stopwatch, Workload
 
@@ -28,22 +30,22 @@ def best_records(
     graph: onnx.ModelProto,
     machine: Machine,
     dims: Mapping[str, int],
-    records: Mapping[str, Any],
+    recorded: Sequence[Entry],
     stopwatch: Stopwatch,
-) -> tuple[Mapping[str, Any], float] | Failure:
-    """The records to use, and the model's time with them over its untuned time.
+) -> tuple[Sequence[Entry], float] | Failure:
+    """The entries whose records to use, and the model's time with them over its untuned time.
 
     A narrow win of a kernel alone is often a loss among its neighbours. So the model is also timed with
     only the records that won by more.
     """
-    subsets = ({k: r for k, r in records.items() if r["ratio"] <= bound} for bound in _RATIOS)
-    choices = list({len(subset): subset for subset in (records, *subsets) if subset}.values())
+    subsets = ([e for e in recorded if e.record and e.record.ratio <= bound] for bound in _RATIOS)
+    choices = list({len(subset): subset for subset in (recorded, *subsets) if subset}.values())
 
-    def executable(schedules: Mapping[str, Any] | None) -> Any:
-        return compile_model(graph, machine, dims, None, schedules).executable
+    def executable(entries: Sequence[Entry]) -> Any:
+        return compile_model(graph, machine, dims, None, compiler_records(entries)).executable
 
     libraries: list[Path] = []
-    for built in stopwatch.build([partial(executable, each) for each in (None, *choices)]):
+    for built in stopwatch.build([partial(executable, each) for each in ([], *choices)]):
         if isinstance(built, Failure):
             return built
         libraries.append(built)

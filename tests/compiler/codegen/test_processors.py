@@ -24,6 +24,7 @@ INSTRUCTIONS = {
     "graviton3": "sdot",
     "raspberry-pi-4": "smlal",
 }
+BEYOND_QEMU = ("avx512-vnni", "avx-vnni", "x86-64-v4")
 #: The mask and the value of each instruction's vector and by-element encodings.
 ARM_ENCODINGS = {
     "sdot": [(0xBFE0FC00, 0x0E809400), (0xBFC0F400, 0x0F80E000)],
@@ -54,19 +55,24 @@ def extremes():
     return graph, {product: data.astype("int32") @ weights}
 
 
-@pytest.mark.parametrize(("device", "instruction"), INSTRUCTIONS.items())
-def test_integer_products_use_the_best_exact_instruction(tmp_path, device, instruction):
-    graph, exact = extremes()
-    target = platform(device)
-    if target.architecture == "x86_64" and target.obstacle():
-        graph.build(tmp_path, device)  # QEMU has neither VNNI nor AVX-512.
-    else:
-        graph.verify(tmp_path, device, exact)
-    assert mnemonics(tmp_path / "model.so", target.architecture) & {
-        *INSTRUCTIONS.values(),
-        "pmaddubsw",
-        "vpmaddubsw",
-    } == {instruction}
+@pytest.fixture(scope="module", params=INSTRUCTIONS)
+def library(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    extremes()[0].build(folder, request.param)
+    return request.param, folder
+
+
+def test_integer_products_use_the_best_exact_instruction(library):
+    device, folder = library
+    rivals = {*INSTRUCTIONS.values(), "pmaddubsw", "vpmaddubsw"}
+    assert mnemonics(folder / "model.so", platform(device).architecture) & rivals == {INSTRUCTIONS[device]}
+
+
+def test_integer_products_are_exact(library):
+    (device, folder), (graph, exact) = library, extremes()
+    if device in BEYOND_QEMU and (obstacle := platform(device).obstacle()):
+        pytest.skip(f"QEMU has neither VNNI nor AVX-512, and {obstacle}")
+    graph.compare(graph.run(folder, device), exact)
 
 
 @pytest.mark.parametrize("device", ["x86-64-v3", "raspberry-pi-4"])

@@ -14,6 +14,7 @@ from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.gpu.lowering import can_launch
 from modelbuild_compiler.gpu.pipeline import schedule_module
 from modelbuild_compiler.gpu.tunable import GpuKernel, gpu_kernels
+from modelbuild_compiler.schedule.records import TuningResult
 from modelbuild_compiler.target.machine import Machine
 from rules.tvm_tune.models import parsed
 
@@ -55,13 +56,12 @@ def test_the_rules_schedules_and_recorded_ones_compute_the_model(imported):
     generator, records = random.Random(0), {}
     for kernel in gpu_kernels(module, MACHINE):
         copy = GpuKernel.from_json(kernel.to_json(), MACHINE)
-        rule = copy.decide(lambda name, options, default: default)
         other = copy.decide(
             lambda name, options, default: default if name == "method" else generator.choice(options)
         )
         assert can_launch(copy.schedule(other), MACHINE)
-        records[copy.id] = {"decisions": other, "code": copy.code(other), "rule": copy.code(rule)}
-    assert any(record["code"] != record["rule"] for record in records.values())
+        records[copy.id] = [TuningResult(copy.description, copy.rule_code(), copy.code(other), other)]
+    assert any(record.code != record.rule for (record,) in records.values())
 
     x = np.random.default_rng(0).standard_normal((2, 3, 9, 9), np.float32) * 8
     (expected,) = onnxruntime.InferenceSession(MODEL.SerializeToString()).run(None, {"x": x})

@@ -1,12 +1,14 @@
 """Any schedule that tuning may choose gives the right results, and a record applies only to its own code."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from compiler import cases
 from compiler.graphs import Graph, platform
 from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.schedule.records import TuningResult, applicable
 from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
 
@@ -17,7 +19,7 @@ def kernels_in(graph):
 
 def record_for(kernel, chooser):
     decisions = kernel.decide(chooser)
-    return {"decisions": decisions, "code": kernel.code(decisions), "rule": kernel.rule_code()}
+    return TuningResult(kernel.description, kernel.rule_code(), kernel.code(decisions), decisions)
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -29,7 +31,7 @@ def test_random_schedules(tmp_path, seed):
     x = graph.op("Conv", graph.input(2, 20, 15, 18), graph.weight(70, 20, 3, 3, scale=0.1), pads=[1] * 4)
     graph.check(graph.op("Softmax", x, axis=1))
     records = {
-        kernel.id: record_for(kernel, lambda name, options, default: graph.pick(*options))
+        kernel.id: [record_for(kernel, lambda name, options, default: graph.pick(*options))]
         for kernel in kernels_in(graph)
     }
     manifest, warnings = graph.verify(tmp_path, schedules=records)
@@ -47,14 +49,41 @@ def test_a_kernel_is_known_by_its_structure_and_travels_as_json():
     assert TunableKernel.from_json(json.loads(json.dumps(first.to_json())), first.machine) == first
 
 
-@pytest.mark.parametrize(
-    "damage", [{"code": "0"}, {"rule": "0"}, {"decisions": {"rows": 10**6}}, {"decisions": None}]
-)
-def test_a_record_that_does_not_fit_is_reported_and_not_used(tmp_path, damage):
+@pytest.fixture(scope="module")
+def recorded():
     graph = Graph()
     graph.check(graph.op("MatMul", graph.input(8, 8), graph.weight(8, 32)))
     (kernel,) = kernels_in(graph)
-    record = record_for(kernel, lambda name, options, default: options[0]) | damage
-    manifest, (warning,) = graph.verify(tmp_path, schedules={kernel.id: record})
-    assert manifest.kernels_tuned == 0
-    assert "Tune again" in warning
+    return kernel, record_for(kernel, lambda name, options, default: options[0])
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        ({"rule": "0"}, "generates other code for the kernel"),
+        ({"code": "0"}, "no longer generates the schedule"),
+        ({"decisions": {"rows": 10**6}}, "no longer generates the schedule"),
+    ],
+)
+def test_a_record_that_does_not_fit_is_reported_and_not_used(recorded, damage, reason):
+    kernel, record = recorded
+    chosen, (warning,) = applicable([kernel], {kernel.id: [replace(record, **damage)]})
+    assert chosen == {}
+    assert warning.startswith("1 tuning record no longer applies") and reason in warning
+
+
+def test_records_of_kernels_that_no_longer_occur_are_counted(recorded):
+    kernel, record = recorded
+    gone = {f"id{n}": [replace(record, name=f"kernel {n}")] for n in range(7)}
+    chosen, (warning,) = applicable([kernel], {kernel.id: [record], **gone})
+    assert chosen == {kernel.id: record.decisions}
+    assert warning.startswith("7 tuning records no longer apply:\n  7 because there is no such kernel")
+    assert warning.endswith("kernel 4\n    and 2 more")
+
+
+def test_an_old_record_gives_way_to_a_later_search(recorded):
+    kernel, record = recorded
+    old, rule_won = replace(record, rule="0"), TuningResult(record.name, record.rule)
+    for results in ([old, record], [record, old]):
+        assert applicable([kernel], {kernel.id: results}) == ({kernel.id: record.decisions}, [])
+    assert applicable([kernel], {kernel.id: [old, rule_won]}) == ({}, [])

@@ -9,7 +9,6 @@ import pytest
 
 from modelbuild.api import MachineError, Records
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, Hardware
-from modelbuild_rules.tvm_tune import metaschedule
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
 from modelbuild_rules.tvm_tune.search import KernelSearch, agrees
 from modelbuild_rules.tvm_tune.space import Space
@@ -67,7 +66,7 @@ def store(tmp_path):
 def search(store, stopwatch, trials):
     entry = store.entry(HARDWARE, ENTRY.identity) or ENTRY
     found = KernelSearch(Kernel(), entry, Effort(trials=trials), 0, stopwatch, store, HARDWARE)
-    metaschedule.tune("kernel", found)
+    found.run()
     return found
 
 

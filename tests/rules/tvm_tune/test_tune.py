@@ -7,12 +7,13 @@ import time
 
 import pytest
 
+from compiler.graphs import platform
 from harness import Workspace, finish
-from modelbuild.runtime.api import Device
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.tunable import tunable_kernels
-from modelbuild_rules.shared.devices import probes
-from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
+from modelbuild_rules.shared.devices.resolve import machine_for
+from modelbuild_rules.shared.schedules.entries import Entry, Record
+from modelbuild_rules.shared.schedules.schedules_file import hardware_of, to_text
 from modelbuild_rules.tvm_tune.space import Space
 from rules.tvm_tune.models import lay_out, two_layers
 
@@ -43,18 +44,18 @@ def stored(workspace):
     return {entry["kernel"]: entry["spent"]["trials"] for entry in device["kernels"]}
 
 
+def unbeatable(kernel):
+    decisions = Space(kernel.decide).propose(1)[0]
+    return {"decisions": decisions, "code": kernel.code(decisions), "ratio": 0.001}
+
+
 def with_a_record(first):
     """The tuned schedules, with one record that no measurement can beat."""
     document = json.loads((first[0] / "out/tune/schedules.json").read_text())
-    machine = machine_for(resolve_device(Device("host"), {"cpu": probes.host()}))
+    machine = machine_for(platform("host"))
     kernels = {k.id: k for k in tunable_kernels(split_model(two_layers()).graph, machine, {"batch": 32})}
     entry, other = document["devices"][0]["kernels"]
-    decisions = Space(kernels[entry["kernel"]].decide).propose(1)[0]
-    entry["record"] = {
-        "decisions": decisions,
-        "code": kernels[entry["kernel"]].code(decisions),
-        "ratio": 0.001,
-    }
+    entry["record"] = unbeatable(kernels[entry["kernel"]])
     other["record"] = None
     return document
 
@@ -70,10 +71,56 @@ def test_the_budget_is_spent_once(first):
 
 
 def test_retraining_measures_nothing_and_keeps_the_records(first, tuned):
-    outcome = lay_out(tuned, seed=1).build("//:library")
+    """Timings may leave no record, so the library's schedules come from a file that surely has one."""
+    tuned.write("team.json", json.dumps(with_a_record(first)))
+    lay_out(tuned, seed=1).edit("buildfile.toml", '":tune"', '"team.json"')
+    outcome = tuned.build("//:tune", "//:library")
     assert counts(outcome) == (KERNELS, KERNELS, 0)
     assert outcome.targets["//:tune"]["files"] == first[2].targets["//:tune"]["files"]
-    assert outcome.metrics("//:library")["kernels_tuned"] == outcome.metrics("//:tune")["kernels_improved"]
+    assert outcome.metrics("//:library")["kernels_tuned"] == 1
+
+
+def test_a_library_uses_the_records_of_its_tuning_target(workspace):
+    """This machine cannot time that device, so no race of the whole model can set the record aside."""
+    name = "graviton3" if platform("host").architecture == "x86_64" else "x86-64-v3"
+    device = platform(name)
+    kernels = tunable_kernels(split_model(two_layers()).graph, machine_for(device), {"batch": 32})
+    effort = {"trials": 4, "seconds": 1}
+    shared = {"rule_seconds": 1, "trial_seconds": 1, "spent": effort, "settled": effort}
+    entries = [Entry(name=k.description, kernel=k.id, rule=k.rule_code(), **shared) for k in kernels]
+    entries[0] = entries[0].but(record=Record(**unbeatable(kernels[0])))
+    lay_out(workspace).write("team.json", to_text({hardware_of(device): entries}))
+    workspace.edit("buildfile.toml", '"host"', f'"{name}"')
+    workspace.run("schedules", "import", "team.json")
+    outcome = workspace.build("//:library")
+    assert counts(outcome) == (KERNELS, KERNELS, 0)
+    assert (
+        outcome.metrics("//:library")["kernels_tuned"] == outcome.metrics("//:tune")["kernels_improved"] == 1
+    )
+
+
+def test_obsolete_records_are_explained_kept_and_exported(first, workspace):
+    document = with_a_record(first)
+    (section,) = document["devices"]
+    recorded, other = section["kernels"]
+    gone = {**other, "record": recorded["record"]}
+    section["kernels"] = [
+        {**recorded, "record": {**recorded["record"], "code": "other-code"}},
+        {**gone, "rule": "other-rule"},
+        {**gone, "kernel": "other-id"},
+        {**gone, "kernel": "unrelated", "name": "of another model"},
+    ]
+    document["devices"].append({"device": {**section["device"], "tvm": "0.1"}, "kernels": [gone]})
+    lay_out(workspace).write("old.json", json.dumps(document))
+    workspace.edit("buildfile.toml", "trials = 4", "trials = 1")
+    workspace.run("schedules", "import", "old.json")
+    warning = workspace.build("//:tune").targets["//:tune"]["warnings"][0]
+    assert warning.startswith("4 tuning records no longer apply")
+    for reason in ("no longer generates the schedule", "generates other code", "another layout", "TVM 0.1"):
+        assert reason in warning
+    assert "other-code" not in (workspace / "out/tune/schedules.json").read_text()
+    for command in (["list", "--json"], ["export"]):
+        assert workspace.run("schedules", *command).stdout.count('"ratio": 0.001') == 5
 
 
 def test_a_changed_layer_is_tuned_alone(tuned):
@@ -143,7 +190,7 @@ def test_a_committed_record_applies_only_to_its_device_and_compiler(first, tuned
     outcome = tuned.build("//with/...")
     assert [outcome.metrics(f"//with:{name}")["kernels_tuned"] for name in libraries] == [1, 0, 0]
     assert "it was tuned for host" in outcome.stderr
-    assert "Tune again" in outcome.stderr
+    assert "1 tuning record no longer applies" in outcome.stderr
     assert (
         outcome.targets["//with:good"]["files"]["model.so"]
         != outcome.targets["//with:old"]["files"]["model.so"]

@@ -31,9 +31,9 @@ class Hardware(Document):
     tvm: _Name
 
     @classmethod
-    def of(cls, platform: Device, tvm: str) -> Self:
-        same = {name: getattr(platform, name) for name in ("name", "triple", "cpu", "cores", "cuda")}
-        return cls(**same, features=tuple(sorted(platform.features)), tvm=tvm)
+    def of(cls, device: Device, tvm: str) -> Self:
+        same = {name: getattr(device, name) for name in ("name", "triple", "cpu", "cores", "cuda")}
+        return cls(**same, features=tuple(sorted(device.features)), tvm=tvm)
 
     def __str__(self) -> str:
         details = [self.cuda or self.cpu, *self.features, f"{self.cores} cores", f"TVM {self.tvm}"]

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
 from modelbuild.api import ActionError
 from modelbuild.runtime.api import Device
+from modelbuild_compiler.schedule.records import TuningResult, TuningResults
 from modelbuild_rules.shared.schedules.entries import Document, Entry, Hardware, merged
 
 SCHEDULES_FILE = "schedules.json"
@@ -32,8 +32,8 @@ class _File(Document):
     devices: list[_Section]
 
 
-def hardware_of(platform: Device) -> Hardware:
-    return Hardware.of(platform, metadata.version("apache-tvm"))
+def hardware_of(device: Device) -> Hardware:
+    return Hardware.of(device, metadata.version("apache-tvm"))
 
 
 def combined(parts: Iterable[Mapping[Hardware, list[Entry]]]) -> Schedules:
@@ -97,15 +97,23 @@ def read(path: Path, name: str) -> Schedules:
     return combined({section.device: section.kernels} for section in sections)
 
 
-def records_for(path: Path, platform: Device) -> tuple[dict[str, Any], list[str]]:
-    """The records that the compiler may apply for this platform, by kernel, and warnings."""
-    schedules, wanted = read(path, "`schedules`" if path.is_dir() else path.name), hardware_of(platform)
+def records_for(path: Path, device: Device) -> tuple[TuningResults, list[str]]:
+    """The records that the compiler may apply for this device, by kernel, and warnings."""
+    schedules, wanted = read(path, "`schedules`" if path.is_dir() else path.name), hardware_of(device)
     if wanted not in schedules:
         others = "; ".join(map(str, schedules)) or "no device"
-        return {}, [f"`schedules` is not used: it was tuned for {others}, and this library is for {wanted}"]
+        count = sum(entry.record is not None for entries in schedules.values() for entry in entries)
+        return {}, [
+            f"`schedules` is not used: it was tuned for {others}, and this library is for {wanted}. "
+            f"It holds {count} record{'s' * (count != 1)}."
+        ]
     return compiler_records(schedules[wanted]), []
 
 
-def compiler_records(entries: Iterable[Entry]) -> dict[str, Any]:
-    """The entries' records in the form that `compile_model` takes."""
-    return {e.kernel: {**e.record.model_dump(), "rule": e.rule} for e in entries if e.record}
+def compiler_records(entries: Iterable[Entry]) -> TuningResults:
+    """The entries of the kernels that have a record, in the form that `compile_model` takes."""
+    results: dict[str, list[TuningResult]] = {}
+    for entry in entries:
+        found = (entry.record.code, entry.record.decisions) if entry.record else (None, None)
+        results.setdefault(entry.kernel, []).append(TuningResult(entry.name, entry.rule, *found))
+    return {kernel: each for kernel, each in results.items() if any(result.code for result in each)}
