@@ -45,7 +45,7 @@ class Snapshot:
 
     def entry_file(self) -> str:
         try:
-            return layout.entry_file(self.names)
+            return layout.entry_file(self.names, lambda name: self.fetch(name).read_bytes())
         except ActionError as error:
             advice = "Download the file that you want, and name it as `path`."
             raise ActionError(f"in {self._model} on the hub, {error}\n{advice}") from None

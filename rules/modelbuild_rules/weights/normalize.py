@@ -18,6 +18,11 @@ from modelbuild_rules.weights.steps import WeightsArguments, WeightsResults
 def run(context: Context) -> None:
     args = WeightsArguments.of(context)
     contents = read_checkpoint(context.input("checkpoint"))
+    if contents.passed_over:
+        context.warn(
+            f"the folder holds several checkpoints. {contents.name} is read, as `transformers` would, and "
+            f"not {', '.join(contents.passed_over)}. Remove what is out of date, or name one file as `path`."
+        )
     selected, tensors = selection.select(contents.tree, args.select)
     tensors = keys.unwrap(tensors)
     dropped = keys.matching(args.drop, tensors, "drop")

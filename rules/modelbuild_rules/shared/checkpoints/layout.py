@@ -1,9 +1,9 @@
-"""Decides from file names alone which files of a folder or a hub repository are the checkpoint."""
+"""Decides which files of a folder or a hub repository are the checkpoint."""
 
 import json
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from modelbuild.api import ActionError
@@ -15,15 +15,9 @@ INDEX = ".index.json"
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|ckpt|pkl|pth\.tar)")
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)([_.].*)")
 _SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
-#: The first of these that matches any file decides.
-_PREFERENCE = [
-    re.escape(DISTRIBUTED),
-    r"model\.safetensors\.index\.json",
-    r"pytorch_model\.bin\.index\.json",
-    r"(?!tf_model|flax_model)[^.].*\.index\.json",
-    r"model\.safetensors",
-    r"pytorch_model\.bin",
-]
+#: What `transformers` writes, in the order in which its loader looks.
+_TRANSFORMERS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX)]
+_OTHER_INDEX = re.compile(r"(?!tf_model|flax_model)[^.].*\.index\.json")
 
 
 def names_below(folder: Path) -> list[str]:
@@ -34,17 +28,27 @@ def is_weights(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name)) and not _TRAINING_STATE.fullmatch(name)
 
 
-def entry_file(names: Collection[str]) -> str:
-    """The file to start from: an index or the weights themselves. `names` are slash-separated paths."""
+def entry_file(names: Collection[str], read: Callable[[str], bytes]) -> str:
+    """The file to start from: an index or the weights themselves. `names` are slash-separated paths.
+
+    Among files that `transformers` wrote, it is the one that `transformers` loads. Other rivals are refused.
+    """
     top = sorted(name for name in names if "/" not in name)
     if DISTRIBUTED not in top and any(name.endswith(".distcp") for name in top):
         raise ActionError(
             f"the distributed checkpoint's {DISTRIBUTED} file is missing. "
             "Name the whole folder; a copy made with * leaves that file out."
         )
-    for pattern in _PREFERENCE:
-        if found := [name for name in top if re.fullmatch(pattern, name)]:
-            break
+    preferred = [name for name in _TRANSFORMERS if name in top]
+    indexes = [name for name in top if _OTHER_INDEX.fullmatch(name)]
+    if CONFIG in top and (named := _named_weights(read(CONFIG))) in names:
+        preferred.insert(0, named)
+    if DISTRIBUTED in top:
+        found = [DISTRIBUTED, *(preferred or indexes)]
+    elif preferred:
+        found = preferred[:1]
+    elif indexes:
+        found = indexes + [name for name in top if name + INDEX in indexes]
     else:
         found = [name for name in top if is_weights(name)]
         found = found or (top if len(names) == 1 else [])
@@ -54,12 +58,32 @@ def entry_file(names: Collection[str]) -> str:
             "Name the folder that holds the index and every shard."
         )
     if len(found) > 1:
-        raise ActionError(f"there are several checkpoints: {_some(found)}. Name one of them as `path`.")
+        raise ActionError(
+            f"there are several checkpoints: {_some(found)}. "
+            "Name the file that you want as `path`, or move the others out of the folder."
+        )
     if not found:
         raise ActionError(
             f"there is no checkpoint at the top level, among: {_some(sorted(names)) or 'no files'}."
         )
     return found[0]
+
+
+def passed_over(names: Collection[str], entry: str) -> list[str]:
+    """The other checkpoints at the top of a folder, given the one that `transformers` would load."""
+    shards = {name for name in names if _SHARD.fullmatch(name)}
+    others = sorted(name for name in names if "/" not in name and name != entry and name not in shards)
+    # An index may give its shards any names, so only those that no shard has count beside it.
+    is_rival = _TRANSFORMERS.__contains__ if entry.endswith(INDEX) or entry == DISTRIBUTED else is_weights
+    return [name for name in others if is_rival(name) or _OTHER_INDEX.fullmatch(name)]
+
+
+def _named_weights(config: bytes) -> str:
+    """A configuration may name the file to load. One that is damaged is for its reader to report."""
+    try:
+        return str(json.loads(config)["transformers_weights"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return ""
 
 
 def weight_map(index: str, content: bytes) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelbuild.api import ActionError
@@ -21,12 +21,16 @@ class Contents:
     #: The container, in words.
     format: str
     tree: Tree
+    #: The other checkpoints in the same folder.
+    passed_over: tuple[str, ...] = ()
 
 
 def read_checkpoint(path: Path) -> Contents:
     """Reads the structure of a file or folder. Values stay on disk until a tensor is read."""
     if path.is_dir():
-        path /= layout.entry_file(layout.names_below(path))
+        names = layout.names_below(path)
+        entry = layout.entry_file(names, lambda name: (path / name).read_bytes())
+        return replace(read_checkpoint(path / entry), passed_over=tuple(layout.passed_over(names, entry)))
     if path.name == layout.DISTRIBUTED:
         contents = _read_distributed(path)
     elif path.name.endswith(layout.INDEX):
