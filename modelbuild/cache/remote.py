@@ -1,33 +1,37 @@
 """A shared cache on any fsspec store, laid out like the local one.
 
-It only ever saves time. Whatever goes wrong with it costs one warning, and the build goes on alone.
+It only ever saves time. A file that is damaged or gone is a miss, and a store that fails is left alone for
+the rest of the build. Either costs one warning.
 """
 
-import logging
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from modelbuild.cache import entries, hashing, record_files
+from blake3 import blake3
+
+from modelbuild.cache import entries, hashing, record_files, stores
 from modelbuild.cache.blobs import Blobs
 from modelbuild.cache.entries import CacheEntry
-from modelbuild.cache.layout import part
 from modelbuild.core import digests
 from modelbuild.core.plans import Digest, RemoteConfig, Result
 from modelbuild.system import atomic
 
 T = TypeVar("T")
 
-_CHUNK = 8 << 20
 _MAX_DOCUMENT_BYTES = 64 << 20
 _SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|KEY|CREDENTIAL")
 
 
 class _Corrupt(Exception):
     """The store answers, but with something wrong."""
+
+
+class _Differs(Exception):
+    """A local file is not what its digest says."""
 
 
 def redacted(text: str, url: str = "") -> str:
@@ -48,8 +52,11 @@ class Remote:
         self._warn = warn
         self._mutex = threading.Lock()
         self._connecting = threading.Lock()
-        self._connection: tuple[Any, str] | None = None
-        self._warned = False
+        self._connection: stores.Store | None = None
+        #: The kinds of warning that have been given.
+        self._said: set[str] = set()
+        #: Once the store has served damage, what it holds is overwritten rather than trusted.
+        self._trusted = True
         self._progress = threading.local()
         self.name = redacted(config["url"], config["url"])
         self.readable = True
@@ -73,11 +80,11 @@ class Remote:
         """Downloads a blob that an entry named."""
 
         def download() -> bool:
-            store, path = self._locate(_blob_name(digest))
+            store = self._store()
             with atomic.replacing(blobs.path(digest)) as temporary:
                 try:
-                    with store.open(path, "rb") as source, open(temporary, "wb") as destination:
-                        self._stream(source, destination)
+                    with store.reading(_blob_name(digest)) as source, open(temporary, "wb") as copy:
+                        copy.writelines(self._chunks(source))
                 except FileNotFoundError:
                     raise _Corrupt("a file that it lists is missing") from None
                 if hashing.of_file(temporary) != digests.content(digest):
@@ -123,8 +130,8 @@ class Remote:
     def put_records(self, cache: str) -> None:
         """Uploads the local records that it lacks."""
         local = set(record_files.record_names(cache))
-        there: Iterable[str] = local and (self._write(lambda: self._record_names("")) or [])
-        for name in sorted(local.difference(there)):
+        there = self._write(lambda: self._record_names("")) if local else None
+        for name in sorted(local.difference(there)) if there is not None else ():
             if data := record_files.read_record(cache, name):
                 self.put_record(name, data)
 
@@ -135,72 +142,71 @@ class Remote:
             raise _Corrupt("an entry is damaged")
         return entry  # type: ignore[return-value]
 
-    def _record_names(self, prefix: str) -> list[str]:
-        store, top = self._locate("records/")
-        found = (path.rpartition("/records/")[2] for path in store.find(top + prefix))
+    def _record_names(self, prefix: str) -> list[str] | None:
+        try:
+            found = self._store().names("records", prefix)
+        except stores.ListingRefused:
+            self._say("may not be listed, which sharing tuned schedules needs; grant s3:ListBucket")
+            return None
         return [name for name in found if name.endswith(".json") and entries.is_file_name(name)]
 
     def _get_bytes(self, name: str) -> bytes | None:
-        store, path = self._locate(name)
+        store = self._store()
         try:
-            with store.open(path, "rb") as file:
+            with store.reading(name) as file:
                 return bytes(file.read(_MAX_DOCUMENT_BYTES))
         except FileNotFoundError:
             return None
 
     def _put_bytes(self, name: str, data: bytes) -> None:
-        self._upload(name, lambda destination: destination.write(data))
+        with self._store().writing(name) as file:
+            file.write(data)
 
     def _put_file(self, digest: Digest, path: str) -> bool:
-        store, there = self._locate(_blob_name(digest))
-        # Once the store has served damage, what it holds is overwritten rather than trusted.
-        if self.readable and store.exists(there):
+        """False if the store lacks it, and the file here is gone or has changed."""
+        there = self._size(_blob_name(digest)) if self._trusted else None
+        if not os.path.isfile(path):
+            return there is not None
+        if there == os.path.getsize(path):
             return True
-        if not os.path.isfile(path) or digests.content(hashing.of_file(path)) != digests.content(digest):
+        hasher = blake3()
+        try:
+            with open(path, "rb") as source, self._store().writing(_blob_name(digest)) as destination:
+                for chunk in self._chunks(source):
+                    hasher.update(chunk)
+                    destination.write(chunk)
+                if hasher.hexdigest() != digests.hexadecimal(digest):
+                    raise _Differs
+        except _Differs:
             return False
-        with open(path, "rb") as source:
-            self._upload(_blob_name(digest), lambda destination: self._stream(source, destination))
         return True
 
-    def _upload(self, name: str, fill: Callable[[Any], object]) -> None:
-        store, path = self._locate(name)
-        if "file" in store.protocol:
-            with atomic.replacing(path) as temporary, open(temporary, "wb") as destination:
-                fill(destination)
-            return
-        if "s3" not in store.protocol:
-            store.makedirs(os.path.dirname(path), exist_ok=True)
-        with store.open(path, "wb", block_size=_CHUNK) as destination:
-            fill(destination)
+    def _size(self, name: str) -> int | None:
+        store = self._store()
+        try:
+            return store.size(name)
+        except FileNotFoundError:
+            return None
 
-    def _stream(self, source: Any, destination: Any) -> None:
-        while chunk := source.read(_CHUNK):
-            destination.write(chunk)
+    def _chunks(self, source: Any) -> Iterator[bytes]:
+        while chunk := source.read(stores.CHUNK):
+            yield chunk
             self._progress.last[0] = time.monotonic()
 
-    def _locate(self, name: str) -> tuple[Any, str]:
+    def _store(self) -> stores.Store:
         with self._connecting:
             if self._connection is None:
-                self._connection = self._connect()
-        return self._connection[0], part(self._connection[1], name)
+                store = stores.connect(self._config, self._say)
+                self._progress.last[0] = time.monotonic()
+                store.check()
+                self._connection = store
+        return self._connection
 
-    def _connect(self) -> tuple[Any, str]:
-        import fsspec
-
-        for library in ("s3fs", "botocore", "aiobotocore", "asyncio"):
-            logging.getLogger(library).setLevel(logging.CRITICAL)
-        url = self._config["url"]
-        options = {"use_listings_cache": False, "default_block_size": _CHUNK} if url.startswith("s3") else {}
-        store, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
-        self._progress.last[0] = time.monotonic()
-        if "file" in store.protocol and not os.path.exists(root):
-            if not self.writable:
-                raise FileNotFoundError("there is no such folder")
-            os.makedirs(root, exist_ok=True)
-            self._warn(f"the remote cache {self.name} did not exist; it was created")
-        elif "s3" in store.protocol and not self.writable and not store.exists(root):
-            raise FileNotFoundError("there is no such bucket or prefix")
-        return store, root.rstrip("/")
+    def _say(self, predicate: str, kind: str | None = None) -> None:
+        with self._mutex:
+            if (kind or predicate) not in self._said:
+                self._said.add(kind or predicate)
+                self._warn(f"the remote cache {self.name} {predicate}")
 
     def _read(self, operation: Callable[[], T]) -> T | None:
         return self._attempt(operation, writing=False) if self.readable else None
@@ -211,18 +217,19 @@ class Remote:
     def _attempt(self, operation: Callable[[], T], *, writing: bool) -> T | None:
         try:
             return self._bounded(operation)
+        except _Corrupt as error:
+            self._trusted = False
+            self._say(f"is not whole ({error}); what it lacks is built locally", "damage")
         except Exception as error:  # Each store raises classes of its own.
             with self._mutex:
                 self.readable &= writing and not isinstance(error, TimeoutError)
-                self.writable &= isinstance(error, _Corrupt)
-                if not self._warned:
-                    self._warned = True
-                    reason = redacted(str(error) or type(error).__name__, self._config["url"])
-                    if isinstance(error, ImportError) and self.name.startswith("s3"):
-                        reason = "install modelbuild with the extra `s3`"
-                    outcome = "nothing more is uploaded" if writing else "building locally"
-                    self._warn(f"the remote cache {self.name} failed ({reason}); {outcome}")
-            return None
+                self.writable = False
+            reason = redacted(str(error) or type(error).__name__, self._config["url"])
+            if isinstance(error, ImportError) and self.name.startswith("s3"):
+                reason = "install modelbuild with the extra `s3`"
+            outcome = "nothing more is uploaded" if writing else "building locally"
+            self._say(f"failed ({reason}); {outcome}", "failure")
+        return None
 
     def _bounded(self, operation: Callable[[], T]) -> T:
         """Abandons an operation that makes no progress, whatever time-outs its store's client has."""

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
+from modelbuild.cache.local import hazard
 from modelbuild.cli.session import Session
 from modelbuild.core.errors import MachineError
 from modelbuild.core.plans import StepPlan
@@ -69,6 +70,8 @@ def _surroundings(session: Session) -> Iterator[Finding]:
         yield Finding(
             f"the cache's disk has {show_size(free)} free", "modelbuild cache gc --max-age 7d", fatal=False
         )
+    if unsafe := hazard(session.cache_folder, folder):
+        yield Finding(*unsafe, fatal=False)
 
     if session.remote and session.remote.config:
         from modelbuild.cache.remote import Remote
@@ -76,8 +79,11 @@ def _surroundings(session: Session) -> Iterator[Finding]:
         failures: list[str] = []
         remote = Remote({**session.remote.config, "writable": False}, failures.append)
         remote.entry("0" * 64, lambda result: True)
+        remote.record_names("0" * 64)
         for failure in failures:
-            yield Finding(failure.rpartition(";")[0], "check its address and your credentials", fatal=False)
+            problem, _, advice = failure.rpartition("; ")
+            fix = advice if remote.readable else "check its address and your credentials"
+            yield Finding(problem, fix, fatal=False)
 
     if address := session.options().cluster:
         from modelbuild.execution.executors.cluster import connect
