@@ -78,11 +78,15 @@ class ClusterExecutor:
             raise ConnectionError("the scheduler is gone")
         return dict(self._client.scheduler_info(n_workers=-1)["workers"])
 
+    def _platform(self, job: Job) -> dict[str, Any]:
+        """What `agent.describe` must give on a worker that runs this job."""
+        parts = {part: job["manifest"][part] for part in PLATFORM_PARTS if part in job["manifest"]}
+        return {**parts, "engine": self._observer.observe("code:modelbuild")}
+
     def _fitting(self, job: Job) -> list[str]:
         """The workers that have the job's resources, and on which its key would be the same."""
         step = job["step"]
-        wanted = {part: job["manifest"][part] for part in PLATFORM_PARTS if part in job["manifest"]}
-        wanted["engine"] = self._observer.observe("code:modelbuild")
+        wanted = self._platform(job)
         kind = digests.of_value(wanted)
         with self._mutex:
             workers = self._workers()
@@ -121,24 +125,33 @@ class ClusterExecutor:
         )
 
     def _run_on(self, workers: list[str], job: Job, timeout: float | None) -> Reply | None:
-        """None if all of them have gone. While any is left, Dask moves the job there by itself."""
+        """None if the one that got it has changed, or all have gone. Dask moves it while any is left."""
         resources = dict.fromkeys(job["step"].get("resources", ()), 1)
         # As text, so that Dask reads nothing in it as a task or a key.
-        order = digests.encode({"job": {**job, "located": {}, "watched": {}}, "timeout": timeout})
+        platform, portable = self._platform(job), {**job, "located": {}, "watched": {}}
+        order = digests.encode({"job": portable, "timeout": timeout, "platform": platform})
         name = f"modelbuild-{os.urandom(8).hex()}"
         future = self._client.submit(agent.run, order, key=name, workers=workers, resources=resources or None)
         while True:
             try:
-                reply, log = future.result(timeout=1)
+                answer: agent.Answer = future.result(timeout=1)
                 break
             except TimeoutError:
                 if not self._workers().keys() & set(workers):
                     future.cancel()
                     return None
-        if reply is None:
-            raise ConnectionError(log)
-        atomic.write(job["log"], log.encode())
-        return reply
+        if answer.differences:
+            with self._mutex:
+                self._differences[digests.of_value(platform), answer.worker] = answer.differences
+            self._once(f"the worker {answer.worker} has changed ({answer.differences[0]}); passing it over")
+            return None
+        if answer.reply is None:
+            reason = answer.warnings[-1] if answer.warnings else "a file is missing"
+            raise ConnectionError(f"a worker cannot use the shared cache: {reason}")
+        for warning in answer.warnings:
+            self._once(f"on the worker {answer.worker}, {warning}")
+        atomic.write(job["log"], answer.log.encode())
+        return answer.reply
 
     def _once(self, warning: str) -> None:
         if warning not in self._said:

@@ -1,6 +1,7 @@
 """Builds on a real Dask scheduler and two worker processes, all on loopback."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -46,6 +47,8 @@ class Cluster:
         quiet = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         env = {**os.environ, **QUIET_TOOLS, "MODELBUILD_CACHE_DIR": str(home / "cache")}
         env["PATH"] = f"{home}/bin:{env['PATH']}"
+        env["PYTHONPATH"] = str(home / "packages")
+        (home / "packages").mkdir()
         with open(home / "log", "wb") as log:
             command = [sys.executable, "-m", f"distributed.cli.{program}", *quiet, *arguments]
             self.processes[name] = subprocess.Popen(command, cwd=home, env=env, stdout=log, stderr=log)
@@ -142,6 +145,45 @@ def test_a_worker_killed_mid_build_changes_no_byte(cluster, pipeline, tmp_path):
     local = pipeline.copy(tmp_path / "local")
     local.build("//...")
     assert pipeline.outputs() == local.outputs()
+
+
+CHANGES = {
+    "a program, between steps": ("first", "echo '# version 2' >> bin/tool"),
+    "a program, under a step": ("second", "echo '# version 2' >> bin/tool"),
+    "a package, between steps": ("first", "mv packages/fake-1.dist-info packages/fake-2.dist-info"),
+    "a package, under a step and back": ("second", "touch packages/fake-1.dist-info"),
+}
+WITH_TOOLS = """
+    from dataclasses import replace
+    from modelbuild_rules.command import rule as command
+
+    class WithTools(command.Command):
+        rule = "with_tools"
+        def steps(self, planning):
+            return [replace(step, tools=["fake"], programs=["tool"]) for step in super().steps(planning)]
+"""
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_worker_that_changes_stores_nothing_under_the_old_key(cluster, workspace, tmp_path, case):
+    """It is described for `//:zeroth`, and changed by `//:first`, which runs here, or by `//:second`."""
+    (when, change), home = CHANGES[case], cluster.folder / "plain"
+    for folder in (tmp_path, home):
+        workspace.write(folder / "bin/tool", "#!/bin/sh\n").chmod(0o755)
+        shutil.rmtree(folder / "packages/fake-2.dist-info", ignore_errors=True)
+        (folder / "packages/fake-1.dist-info").mkdir(parents=True, exist_ok=True)
+    workspace.write(tmp_path / "bin/local", '#!/bin/sh\nexec sh "$@"\n').chmod(0o755)
+    workspace.write("rules.py", WITH_TOOLS)
+    workspace.write("buildfile.toml", '[workspace]\nrules = ["rules.py"]\n')
+    scripts = dict.fromkeys(("first", "second"), f": {case}; pwd > ${{out}}/result")
+    scripts[when] += f"; cd {home}; {change}"
+    workspace.command("zeroth", f"pwd > ${{out}}/result # {case}", rule="with_tools")
+    workspace.command("first", "", run=["local", "-c", f"{scripts['first']} # ${{:zeroth}}"])
+    workspace.command("second", f"{scripts['second']} # ${{:first}}", rule="with_tools")
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "PYTHONPATH": str(tmp_path / "packages")}
+    outcome = workspace.build("//...", *cluster.flags, env=env)
+    assert places(cluster, workspace) == {"zeroth": "plain", "first": None, "second": None}
+    assert outcome.stderr.count("has changed") == 1
 
 
 def test_a_cluster_needs_a_shared_cache(pipeline, cluster):
