@@ -1,14 +1,12 @@
 """The step that writes a bundle's archive. Its bytes depend only on the files' names and contents."""
 
-import gzip
 import hashlib
 import os
-import tarfile
-from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from modelbuild.api import ActionError, Context, UsageError
 from modelbuild.runtime.api import is_library
+from modelbuild_rules.bundle.formats import write_tar_gz
 from modelbuild_rules.bundle.standalone import PROGRAMS, make_standalone
 from modelbuild_rules.bundle.steps import ArchiveResults, BundleArguments
 from modelbuild_rules.shared.libraries.golden import read_terms
@@ -45,31 +43,11 @@ def pack(context: Context) -> None:
     files[_CHECKSUMS] = checksums
     name = args.name
     archive = context.out / f"{name}.tar.gz"
-    write_archive(
+    write_tar_gz(
         archive, {f"{name}/{n}": p for n, p in files.items()}, {f"{name}/{n}" for n in programs}, epoch
     )
     unpacked = sum(path.stat().st_size for path in files.values())
     ArchiveResults(bytes=archive.stat().st_size, unpacked_bytes=unpacked).report(context)
-
-
-def write_archive(archive: Path, files: Mapping[str, Path], programs: set[str], epoch: int) -> None:
-    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
-    with (
-        archive.open("wb") as raw,
-        gzip.GzipFile(filename="", mode="wb", compresslevel=6, fileobj=raw, mtime=0) as compressed,
-        tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar,
-    ):
-        for name in sorted(folders | files.keys(), key=lambda name: name.split("/")):
-            member = tarfile.TarInfo(name)
-            member.mtime = epoch
-            member.mode = 0o755 if name in folders or name in programs else 0o644
-            if name in folders:
-                member.type = tarfile.DIRTYPE
-                tar.addfile(member)
-            else:
-                member.size = files[name].stat().st_size
-                with files[name].open("rb") as file:
-                    tar.addfile(member, file)
 
 
 def _epoch(text: str) -> int:

@@ -30,7 +30,7 @@ class Bundle(Rule):
                 "modelbuild_rules.bundle.archive:pack",
                 args=args,
                 inputs=contents,
-                tools=("apache-tvm", "apache-tvm-ffi", "ziglang"),
+                tools=("apache-tvm", "apache-tvm-ffi", "ziglang", "zlib-ng"),
                 code=("modelbuild.runtime",),
                 env={"SOURCE_DATE_EPOCH": None},
                 doctor="modelbuild_rules.shared.toolchain.doctor:link",
