@@ -13,9 +13,20 @@ from modelbuild.cache.snapshot import IndexSnapshot
 from modelbuild.core import digests
 from modelbuild.system import atomic
 from modelbuild.system.locks import Locks
+from modelbuild.system.mounts import network_file_system
 
 if TYPE_CHECKING:
     from modelbuild.cache.index import Index
+
+
+def hazard(folder: str, existing: str | None = None) -> tuple[str, str] | None:
+    """Why a folder is unsafe for a cache, and what to do. It may be yet to be made, under `existing`."""
+    if kind := network_file_system(existing or folder):
+        return (
+            f"the cache {folder} is on a network file system ({kind}), where its index and locks are unsafe",
+            "point MODELBUILD_CACHE_DIR at a local disk, and MODELBUILD_REMOTE_CACHE at this folder",
+        )
+    return None
 
 
 class Cache:
@@ -23,6 +34,8 @@ class Cache:
         self.folder = folder
         for name in ("logs", "scratch"):
             os.makedirs(part(folder, name), exist_ok=True)
+        if unsafe := hazard(folder):
+            warn("; ".join(unsafe))
         self.locks = Locks(part(folder, "locks"))
         self.blobs = Blobs(part(folder, "blobs"))
         self._warn = warn

@@ -8,10 +8,8 @@ import os
 import signal
 import sys
 
-from modelbuild.cli import parsers
-from modelbuild.cli.progress import progress_for
-from modelbuild.cli.session import Session, Settings
-from modelbuild.core.errors import Error, machine_error
+from modelbuild.cli.streams import accept_any_text
+from modelbuild.core.errors import Error, MachineError, machine_error
 
 
 def main() -> int:
@@ -21,8 +19,7 @@ def main() -> int:
     atexit.register(gc.freeze)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    accept_any_text()
     try:
         code = _dispatch(arguments)
         sys.stdout.flush()
@@ -39,28 +36,43 @@ def main() -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     name, *rest = arguments or [""]
-    if name in ("", "-h", "--help", "help"):
-        print(_overview(), file=sys.stdout if name else sys.stderr)
-        return 0 if name else 2
     if name == "--version":
         from importlib import metadata
 
         print(f"modelbuild {metadata.version('modelbuild')}")
         return 0
+    _require_linux()
+    # These import what only Linux has.
+    from modelbuild.cli import parsers
+    from modelbuild.cli.progress import progress_for
+    from modelbuild.cli.session import Session, Settings
+
+    if name in ("", "-h", "--help", "help"):
+        print(_overview(parsers.modules()), file=sys.stdout if name else sys.stderr)
+        return 0 if name else 2
     command, parser = parsers.parser_for(name)
     args = parser.parse_args(rest) if parsers.verbs_of(parser) else parser.parse_intermixed_args(rest)
     settings = Settings(*(getattr(args, field, None) for field in Settings._fields))
     return int(command.run(args, Session(settings, progress_for(sys.stderr))))
 
 
-def _overview() -> str:
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        system = {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
+        raise MachineError(
+            f"modelbuild builds only on Linux, and this is {system}. "
+            "Run it in a Linux container, or on Windows under WSL 2."
+        )
+
+
+def _overview(modules: dict[str, str]) -> str:
     lines = [
         "usage: modelbuild COMMAND [--help] …",
         "",
         "Builds ML models, rebuilding only what is stale.",
         "",
     ]
-    for name, module in parsers.modules().items():
+    for name, module in modules.items():
         lines.append(f"  {name:<12}{(importlib.import_module(module).__doc__ or ' ').splitlines()[0]}")
     return "\n".join(lines)
 

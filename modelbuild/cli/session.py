@@ -25,6 +25,7 @@ from modelbuild.inputs.observer import Observer
 from modelbuild.inputs.workspace import Workspace
 from modelbuild.release.lockfile import Lock
 from modelbuild.release.provenance import provenance
+from modelbuild.runtime import processor
 from modelbuild.system.journal import Journal
 from modelbuild.system.locks import Locks
 
@@ -218,7 +219,7 @@ class Session:
     def options(self) -> Options:
         lock = Lock.read(self.workspace.root)
         cluster = self.settings.executor or os.environ.get("MODELBUILD_EXECUTOR") or "local"
-        jobs = self.settings.jobs or len(os.sched_getaffinity(0))
+        jobs = self.settings.jobs or processor.cores()
         if cluster != "local" and "://" not in cluster:
             raise UsageError(
                 f"the executor is 'local' or a Dask scheduler's tcp://HOST:PORT, not '{cluster}'"

@@ -2,6 +2,8 @@
 
 import os
 
+from modelbuild.runtime.cgroups import cpu_quota
+
 #: The instruction sets that generated code may use, by LLVM's name, each with its flag in /proc/cpuinfo.
 INSTRUCTION_SETS = {
     "x86_64": {
@@ -60,11 +62,9 @@ def features() -> set[str]:
 
 
 def cores() -> int:
-    """The CPUs that this process may run on, within its container's quota."""
-    allowed = len(os.sched_getaffinity(0))
-    try:
-        with open("/sys/fs/cgroup/cpu.max", encoding="ascii") as limit:
-            quota, period = limit.read().split()
-    except OSError:
-        return allowed
-    return allowed if quota == "max" else max(1, min(allowed, int(quota) // int(period)))
+    """The CPUs that this process may run on, within its container's quota.
+
+    A part of a CPU counts for none, since a thread that is throttled holds up those that wait for it.
+    """
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(allowed, int(cpu_quota() or allowed)))

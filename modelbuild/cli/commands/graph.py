@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 
 from modelbuild.cli.session import Session
@@ -19,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, session: Session) -> int:
     graph = session.graph(args.labels)
+    if args.format != "tree":
+        # These are for programs, which read UTF-8 whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # type: ignore[union-attr]
     print(*{"tree": _tree, "mermaid": mermaid, "dot": _dot}[args.format](graph), sep="\n")
     return 0
 

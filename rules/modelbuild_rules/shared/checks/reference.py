@@ -75,7 +75,9 @@ def intermediates(model: OnnxModel, feed: Feed) -> Feed:
 
 def latency_ms(model: OnnxModel, feed: Feed) -> float:
     """The median time of one inference on this machine, with all of ONNX Runtime's optimizations."""
-    session = open_session(model, onnxruntime.SessionOptions())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = processor.cores()
+    session = open_session(model, options)
     times: list[float] = []
     with _explained("run"):
         session.run(None, feed)
