@@ -8,7 +8,7 @@ from modelbuild_compiler.errors import DimensionError
 
 @dataclass(frozen=True)
 class SizeRange:
-    """Every multiple of `multiple_of` from `min` to `max`. Schedules favour `typical`, which is one of them."""
+    """Every multiple of `multiple_of` from `min` to `max`. Schedules favour `typical`, one of them."""
 
     min: int
     max: int
