@@ -13,7 +13,10 @@ from modelbuild_rules.onnx.construct import construct
 from modelbuild_rules.onnx.declared import PREFIX, DeclaredModel
 from modelbuild_rules.onnx.expected import write_expected
 from modelbuild_rules.onnx.opsets import OLDEST_EXPORTED, at_opset, graph_of
+from modelbuild_rules.onnx.state import CarriedState
 from modelbuild_rules.onnx.steps import ExportArguments, ExportResults
+from modelbuild_rules.onnx.translations import translations
+from modelbuild_rules.shared.checks.edge_cases import edge_cases
 from modelbuild_rules.shared.checks.samples import Feed, seeded_samples
 from modelbuild_rules.shared.checks.signature import (
     InputSpec,
@@ -45,7 +48,8 @@ def export(context: Context) -> None:
     # The tracer takes a size of 1 for a constant.
     first = {dim: max(2, args.dims.get(dim, usual[0])) for dim, usual in sizes.items()}
     example = _feed(inputs, first)
-    output_names = list(_first_run(model, example, [d for d in first if d not in args.dims]))
+    results = _first_run(model, example, [dim for dim in first if dim not in args.dims])
+    state = CarriedState(model, example, results, _feed(inputs, first, seed=1))
     sizes = {dim: _sizes_to_check(model, inputs, first, dim, usual) for dim, usual in sizes.items()}
 
     program = _trace(model, example, inputs, args.opset)
@@ -58,20 +62,26 @@ def export(context: Context) -> None:
     signature = Signature(inputs, sizes)
 
     proto = graph_of(program, args.opset)
-    clean_up(proto, inputs, output_names, PREFIX)
+    clean_up(proto, inputs, list(results), PREFIX)
+    state.judge(context, proto.graph)
     inline_constants(proto.graph, model.model.state_dict().keys())
     proto = at_opset(proto, args.opset)
     leave_hints(proto, signature)
     ExportResults(opset=walk.opset(proto)).report(context)
-    feeds = seeded_samples(signature_of(proto)).feeds
+    signature = signature_of(proto)
+    feeds = seeded_samples(signature).feeds + [case.feed for case in edge_cases(proto.graph, signature)]
     OnnxModel(proto, context.scratch).write(context.out)
-    # Random inputs may not suit the model. That is for the check to report, unless it has a dataset.
-    with contextlib.suppress(ActionError):
-        write_expected(context.out, [model.run(feed) for feed in feeds])
+    expected = {}
+    for number, feed in enumerate(feeds):
+        # Random inputs may not suit the model. That is for the check to report, unless it has a dataset.
+        with contextlib.suppress(ActionError):
+            expected[number] = model.run(feed)
+    write_expected(context.out, expected)
 
 
-def _feed(inputs: tuple[InputSpec, ...], dims: dict[str, int]) -> Feed:
-    return seeded_samples(Signature(inputs, {dim: (size,) for dim, size in dims.items()}), limit=1).feeds[0]
+def _feed(inputs: tuple[InputSpec, ...], dims: dict[str, int], seed: int = 0) -> Feed:
+    signature = Signature(inputs, {dim: (size,) for dim, size in dims.items()})
+    return seeded_samples(signature, limit=1, seed=seed).feeds[0]
 
 
 def _runs(model: DeclaredModel, inputs: tuple[InputSpec, ...], dims: dict[str, int]) -> bool:
@@ -133,6 +143,7 @@ def _trace(
             model.tensors(example),
             dynamic_shapes=(dynamic,) if any(dynamic) else None,
             opset_version=max(opset, OLDEST_EXPORTED),
+            custom_translation_table=translations(opset),
             # The optimizer would fold and rename initializers, by their values.
             optimize=False,
             verbose=False,

@@ -9,11 +9,13 @@ from google.protobuf.message import DecodeError
 from modelbuild.api import ActionError, Context, suggest
 from modelbuild_rules.onnx_file.steps import ImportArguments, ImportResults
 from modelbuild_rules.shared.checks.divergence import first_drift
-from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_onnx_cost
+from modelbuild_rules.shared.checks.judge import judge, judge_onnx_cost
+from modelbuild_rules.shared.checks.noise import rerun_of
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import samples_for
 from modelbuild_rules.shared.checks.signature import Signature, leave_hints, signature_of
 from modelbuild_rules.shared.checks.tolerance import tolerance_for
+from modelbuild_rules.shared.checks.verdict import Comparison
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel, tensors
 from modelbuild_rules.shared.graphs.upgrade import fit_ir_version, modernize
@@ -60,7 +62,9 @@ def verify(context: Context) -> None:
         context.warn(f"only the converted model runs, so it was not compared with the original. {error}")
         expected = actual
     tolerance = tolerance_for(model, samples, actual)
-    comparison = Comparison((ImportArguments.of(context).path, MODEL), samples, expected, actual, tolerance)
+    comparison = Comparison(
+        (ImportArguments.of(context).path, MODEL), samples, expected, actual, tolerance, rerun_of(model)
+    )
     judge(context, comparison, lambda feed: first_drift(original, model, feed, tolerance))
     judge_onnx_cost(context, model, samples)
 

@@ -15,6 +15,7 @@ from modelbuild_rules.shared.graphs.files import OnnxModel
 from modelbuild_rules.shared.graphs.inference import resolve_casts
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+RECURRENT = ("GRU", "LSTM", "RNN")
 
 # A float tensor with a state_dict name must hold that very tensor, or `set_params` would mislead.
 _FOLDED = ".folded"
@@ -87,6 +88,8 @@ def _store_computed_weights(model: OnnxModel) -> None:
     wanted = {name for node in products for name in node.input[1:] if name in origins and name not in sizes}
     norms = (node for node in graph.node if node.op_type == "BatchNormalization")
     wanted |= {name for node in norms for name in node.input[1:] if name in origins and name not in sizes}
+    cells = (node for node in graph.node if node.op_type in RECURRENT)
+    wanted |= {name for node in cells for name in node.input[1:3] if name in origins and name not in sizes}
     if not wanted:
         return
     constants = model.copy()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx
 
 from modelbuild.api import ActionError, suggest
-from modelbuild_rules.quantize.folding import PRODUCTS, bias_of, is_plain, output_axis, source_name
+from modelbuild_rules.quantize.folding import PRODUCTS, RECURRENT, bias_of, is_plain, output_axis, source_name
 from modelbuild_rules.shared.graphs import walk
 
 # Smaller tables, such as those of token types, save nothing and reach every position.
@@ -16,7 +16,7 @@ _SMALLEST_TABLE = 16384
 
 @dataclass(frozen=True)
 class Layer:
-    """A product of an activation with a stored weight, or a look-up in a stored table."""
+    """A product of an activation with a stored weight, a recurrent cell, or a look-up in a stored table."""
 
     #: The node's name, or else that of its result.
     name: str
@@ -30,10 +30,17 @@ class Layer:
     axis: int
     #: How many weights it has.
     size: int
+    #: A recurrent cell's second weight, which multiplies its state.
+    recurrence: str = ""
 
     @property
     def is_table(self) -> bool:
         return self.operator == "Gather"
+
+    @property
+    def is_product(self) -> bool:
+        """Whether its input is quantized too."""
+        return self.operator in PRODUCTS
 
     @property
     def is_convolution(self) -> bool:
@@ -45,12 +52,22 @@ class Layer:
         return pattern == self.operator or any(walk.is_within(name, pattern) for name in names)
 
 
+def result_of(node: onnx.NodeProto) -> str:
+    """The first output that has a name. A recurrent cell may give only its last state."""
+    return next(filter(None, node.output), "")
+
+
 def find_layers(graph: onnx.GraphProto) -> list[Layer]:
     """The layers of a folded graph, in its order."""
     shapes = {t.name: list(t.dims) for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
     varying, layers = walk.activations(graph), []
     for node in graph.node:
-        if node.op_type == "Gather" and not walk.attribute(node, "axis"):
+        recurrence = ""
+        if node.op_type in RECURRENT:
+            source, weight, recurrence = node.input[:3]
+            shape, axis, bias = shapes.get(weight, []), 1, ""
+            is_layer = weight in shapes and recurrence in shapes
+        elif node.op_type == "Gather" and not walk.attribute(node, "axis"):
             weight, source = node.input
             shape, axis, bias = shapes.get(weight, []), 1, ""
             is_layer = len(shape) == 2 and math.prod(shape) >= _SMALLEST_TABLE
@@ -63,8 +80,10 @@ def find_layers(graph: onnx.GraphProto) -> list[Layer]:
         else:
             continue
         if is_layer:
-            name, result = node.name or node.output[0], node.output[0]
-            layers.append(Layer(name, node.op_type, source, weight, bias, result, axis, math.prod(shape)))
+            result = result_of(node)
+            name = node.name or result
+            size = math.prod(shape) + math.prod(shapes.get(recurrence, [0]))
+            layers.append(Layer(name, node.op_type, source, weight, bias, result, axis, size, recurrence))
     return layers
 
 

@@ -25,7 +25,7 @@ class Placement:
 
 
 def place(graph: onnx.GraphProto, layers: Sequence[Layer]) -> Placement:
-    products = [layer for layer in layers if not layer.is_table]
+    products = [layer for layer in layers if layer.is_product]
     integer = {layer.result for layer in products}
     for node in graph.node:
         sources = node.input if node.op_type in _JOINS else node.input[:1]

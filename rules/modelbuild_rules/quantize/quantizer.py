@@ -59,8 +59,8 @@ class Quantizer:
         self.all_layers = find_layers(self.float_model.proto.graph)
         if not self.all_layers:
             raise ActionError(
-                "the model has no convolution, matrix product or table with float32 weights. "
-                "If it is fp16 or int8 already, quantize the float32 model instead."
+                "the model has no convolution, matrix product, recurrent layer or table with float32 "
+                "weights. If it is fp16 or int8 already, quantize the float32 model instead."
             )
         self._allowed = without(self.all_layers, exclude)
         if not self._allowed:

@@ -9,11 +9,12 @@ from modelbuild_rules.quantize.sensitivity import SENSITIVITY_SAMPLES, describe_
 from modelbuild_rules.quantize.split import SampleSplit
 from modelbuild_rules.quantize.steps import QuantizeArguments, QuantizeResults, SearchResults
 from modelbuild_rules.shared.checks.divergence import first_drift
-from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_onnx_cost
+from modelbuild_rules.shared.checks.judge import judge, judge_onnx_cost
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.checks.signature import signature_of
 from modelbuild_rules.shared.checks.tolerance import TO_INT8
+from modelbuild_rules.shared.checks.verdict import Comparison
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
 

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from modelbuild_rules.quantize.arithmetic import Arithmetic
 from modelbuild_rules.quantize.folding import PRODUCTS, along, bias_of, source_name
-from modelbuild_rules.quantize.layers import Layer
+from modelbuild_rules.quantize.layers import Layer, result_of
 from modelbuild_rules.quantize.placement import Placement
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import OnnxModel
@@ -24,7 +24,7 @@ _TINY = float(np.finfo(np.float32).tiny)
 
 
 class _Rewriter:
-    """Builds the new graph node by node. Subclasses rewrite the products; tables are the same for both."""
+    """Builds the new graph node by node. Subclasses rewrite the products; the rest is the same for both."""
 
     def __init__(
         self, model: OnnxModel, layers: Sequence[Layer], arithmetic: Arithmetic, per_channel: bool
@@ -43,9 +43,11 @@ class _Rewriter:
         for original in old.graph.node:
             node = onnx.NodeProto()
             node.CopyFrom(original)
-            layer = self._layers.get(node.output[0])
+            layer = self._layers.get(result_of(node))
             if layer and layer.is_table:
                 self._look_up(node, layer)
+            elif layer and layer.recurrence:
+                self._recur(node)
             else:
                 self._rewrite(node, layer)
         graph = helper.make_graph(self._nodes, old.graph.name, old.graph.input, old.graph.output)
@@ -74,6 +76,20 @@ class _Rewriter:
         node.output[0] = self._names.fresh(f"{layer.result}_q")
         self._nodes.append(node)
         self._nodes.append(helper.make_node("DequantizeLinear", [node.output[0], scale], [layer.result]))
+
+    def _recur(self, node: onnx.NodeProto) -> None:
+        """Only the weights are rounded: an error in the state would be fed back at every step."""
+        for position in (1, 2):
+            name = node.input[position]
+            if (key := (name, "recurrent")) not in self._weights:
+                weight = self._array(name)
+                peaks = np.abs(weight).max((0, 2) if self._per_channel else None)
+                self._weights[key] = self._store_weight(name, weight, _scale(peaks), 1)
+            along_gates = {"axis": 1} if self._per_channel else {}
+            node.input[position] = self._emit(
+                "DequantizeLinear", self._weights[key], f"{name}_dq", **along_gates
+            )
+        self._nodes.append(node)
 
     def _array(self, name: str) -> np.ndarray:
         return self._model.array(self._floats[name])

@@ -14,14 +14,14 @@ from modelbuild_rules.quantize.sensitivity import (
     rank_layers,
 )
 from modelbuild_rules.quantize.split import SampleSplit
-from modelbuild_rules.shared.checks.judge import Comparison, assess, score_drop
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.tolerance import TO_INT8
+from modelbuild_rules.shared.checks.verdict import Comparison, assess, score_drop
 
 # How many of the layers that were left in float are offered int8 again, the largest first.
 _SECOND_CHANCES = 8
-_DEFAULT_WITH_MARGIN = replace(TO_INT8, relative=0.2, flips=0.1)
+_DEFAULT_WITH_MARGIN = replace(TO_INT8, relative=0.2, flips=0.1, column=0.2)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
+from modelbuild_rules.shared.checks.columns import columns_of
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples
-from modelbuild_rules.shared.checks.tolerance import output_difference
+from modelbuild_rules.shared.checks.tolerance import TO_INT8, output_difference
 
 #: Sensitivity takes one run for each layer, so it is measured on few samples.
 SENSITIVITY_SAMPLES = 32
@@ -17,10 +18,16 @@ _SHOWN = 5
 
 
 def output_error(samples: Samples, expected: Sequence[Feed], actual: Sequence[Feed]) -> float:
-    """The largest relative error of any output, rounded so that the last bits decide nothing."""
+    """The largest relative error of any output, or of its columns of one scale.
+
+    It is rounded so that the last bits decide nothing.
+    """
     if any(a[name].shape != e[name].shape for e, a in zip(expected, actual, strict=True) for name in e):
         return np.inf
     errors = [output_difference(samples, expected, actual, name).relative for name in expected[0]]
+    for name in expected[0]:
+        for columns in columns_of(samples.unpadded(expected, name), samples.unpadded(actual, name)):
+            errors += map(columns.relative, columns.scaled_apart(TO_INT8))
     return float(f"{np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max():.3g}")
 
 

@@ -11,11 +11,14 @@ from modelbuild.api import ActionError, Context, MachineError
 from modelbuild.runtime.api import HOST, LIBRARY_FILE, PARAMETERS_FILE, Device, Manifest, read_manifest
 from modelbuild_compiler.frontend.parameters import SplitModel, split_model
 from modelbuild_rules.shared.checks.divergence import first_divergence
-from modelbuild_rules.shared.checks.judge import Comparison, judge, judge_latency, judge_size
+from modelbuild_rules.shared.checks.edge_cases import answered, edge_cases
+from modelbuild_rules.shared.checks.judge import judge, judge_edge_case, judge_latency, judge_size
+from modelbuild_rules.shared.checks.noise import rerun_of
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples, samples_for, seeded_samples
 from modelbuild_rules.shared.checks.signature import Signature, signature_of
 from modelbuild_rules.shared.checks.tolerance import TO_INT8, Tolerance, tolerance_for
+from modelbuild_rules.shared.checks.verdict import Comparison
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel
 from modelbuild_rules.shared.libraries import golden
@@ -25,7 +28,7 @@ from modelbuild_rules.tvm_library.execution import NATIVE, Runner, runner_for
 from modelbuild_rules.tvm_library.steps import RunArguments, RunResults
 
 #: How far a self-test's outputs may be from the golden ones. A device's own libm moves the last bits.
-_SELF_TEST_ERROR = {"fp32": 1e-3, "fp16": 2e-2, "int8": 5e-2}
+_SELF_TEST_ERROR = {"fp64": 1e-9, "fp32": 1e-3, "fp16": 2e-2, "int8": 5e-2}
 
 
 def check(context: Context) -> None:
@@ -40,8 +43,10 @@ def check(context: Context) -> None:
     reference = Reference(model)
     expected = reference.run(samples.feeds)
     golden_feed, golden_reference = _golden_sample(reference, signature, samples, expected)
+    edges = list(answered(edge_cases(model.proto.graph, signature), reference)) if samples.seeded else []
     del reference
     tolerance = tolerance_for(model, samples, expected)
+    edges = [(case, results) for case, results in edges if tolerance.is_exact or not case.is_huge]
 
     try:
         runner, is_stand_in = runner_for(manifest.device, args.board), False
@@ -50,15 +55,17 @@ def check(context: Context) -> None:
         runner, is_stand_in = NATIVE, True
         with compiler_errors():
             library = _rebuilt(context, manifest, split_model(model.folder / MODEL), on_host=True)
-    actual = runner.run(library, samples.feeds if samples.seeded else [*samples.feeds, golden_feed])
-    golden_outputs = actual[0] if samples.seeded else actual.pop()
+    further = [case.feed for case, _ in edges] if samples.seeded else [golden_feed]
+    results = runner.run(library, [*samples.feeds, *further])
+    actual, rest = results[: len(samples.feeds)], results[len(samples.feeds) :]
+    golden_outputs = actual[0] if samples.seeded else rest.pop()
 
     run_graph = partial(_run_graph, context, manifest, runner, is_stand_in)
-    judge(
-        context,
-        Comparison(("ONNX Runtime", "TVM"), samples, expected, actual, tolerance),
-        locate=lambda feed: first_divergence(model, feed, run_graph, tolerance),
-    )
+    locate = partial(first_divergence, model, run=run_graph, tolerance=tolerance)
+    comparison = Comparison(("ONNX Runtime", "TVM"), samples, expected, actual, tolerance, rerun_of(model))
+    judge(context, comparison, locate)
+    for answer, outputs in zip(edges, rest, strict=True):
+        judge_edge_case(context, comparison, answer, outputs, locate)
     RunResults(verified="no" if is_stand_in else runner.name).report(context)
     if runner is NATIVE and not is_stand_in and not manifest.device.cuda:
         speed.compare(context, library, model, samples.feeds[0])

@@ -44,6 +44,34 @@ def embedding_net():
     return net.model(net.node("MatMul", "head", rows, matrix))
 
 
+def recurrent_net():
+    """A GRU, then an LSTM in both directions that gives only its last state. The weights are computed."""
+    net = Net(x=[5, "batch", 32])
+    net.weights |= {"first": np.array([0]), "second": np.array([1])}
+    weights = (net.weight(f"gru.{name}", 96, 32, fan_in=32) for name in ("weight_ih", "weight_hh"))
+    stacked = [net.node("Unsqueeze", f"{name}_stacked", name, "first") for name in weights]
+    steps = net.node("Squeeze", "steps", net.node("GRU", "gru", "x", *stacked, hidden_size=32), "second")
+    both = [net.weight(f"lstm.{name}", 2, 128, 32, fan_in=32) for name in ("weight_ih", "weight_hh")]
+    net.node("LSTM", "lstm", steps, *both, hidden_size=32, direction="bidirectional")
+    net.nodes[-1].output.insert(0, "")
+    return net.model("lstm")
+
+
+def detector():
+    """Boxes in the hundreds beside scores, which come from features so faint that int8 rounds them to 0."""
+    net = Net(x=["batch", 32])
+    features = net.node(
+        "Relu", "features", net.node("MatMul", "stem", "x", net.weight("stem.weight", 32, 48))
+    )
+    boxes, logits = (
+        net.node("MatMul", n, features, net.weight(f"{n}.weight", 48, 4)) for n in ("box", "cls")
+    )
+    net.weights["stem.weight"][:, 24:] /= 1000
+    net.weights["box.weight"] *= np.repeat(np.float32([[10], [0]]), 24, 0)
+    net.weights["cls.weight"] *= np.repeat(np.float32([[0], [150]]), 24, 0)
+    return net.model(net.node("Concat", "y", boxes, net.node("Sigmoid", "scores", logits), axis=1))
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("quantize"))
@@ -74,6 +102,13 @@ def built(tmp_path_factory):
         project.add(name, **static | attributes)
     project.add("library", "tvm_library", model=":static", device="host", dims={"batch": 64})
     project.add("tables", "quantize", model=project.add_graph("embedding", embedding_net()))
+
+    project.add("recurrent", "quantize", model=project.add_graph("cells", recurrent_net()))
+    project.add("lstm_only", **project.targets["recurrent"], exclude=["gru"], per_channel=False)
+    project.add("recurrent_library", "tvm_library", model=":recurrent", device="host", dims={"batch": 3})
+    detecting = {"model": project.add_graph("detector", detector()), "calibration": ":rows"}
+    project.add("ruined", "quantize", **detecting)
+    project.add("rescued", "quantize", **detecting, mode="auto")
 
     fragile = {"model": project.add_graph("fragile", fragile_perceptron())}
     rows = normal(600, 32, seed=2)
@@ -232,3 +267,19 @@ def test_retraining_changes_only_values_and_a_new_check_repeats_only_a_search(bu
     assert other.outcome.built == {"//:static", "//:searched"}
     assert other.ran("searched", "quantize")
     assert not other.ran("static", "quantize")
+
+
+def test_recurrent_weights_are_int8(built):
+    assert built.metrics("recurrent")["int8_layers"] == 2
+    assert built.metrics("recurrent")["size_ratio"] < 0.3
+    assert stored(built.graph("recurrent"))["gru.weight_hh"].dtype == np.int8
+    assert built.metrics("lstm_only")["float_layers"] == ["gru/GRU"]
+    x = normal(5, 3, 32)
+    actual = load(built.output("recurrent_library", ""))(x=x)["lstm"]
+    assert relative_error(actual, built.infer("cells", x=x)["lstm"]) < 0.03
+
+
+def test_boxes_do_not_hide_that_the_scores_are_ruined(built):
+    assert "columns 4-7" in built.error("ruined")
+    expected, actual = (built.infer(name, x=normal(50, 32, seed=9))["y"] for name in ("detector", "rescued"))
+    assert relative_error(actual[:, 4:], expected[:, 4:]) < 0.1

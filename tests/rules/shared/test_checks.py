@@ -10,12 +10,12 @@ from pydantic import ValidationError
 from modelbuild.api import ActionError
 from modelbuild_rules.shared.checks.attributes import Check
 from modelbuild_rules.shared.checks.divergence import first_divergence
-from modelbuild_rules.shared.checks.judge import Comparison, assess
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Samples, dataset_samples, seeded_samples
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature, signature_of
 from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.tolerance import FP16, FP32, TO_INT8
+from modelbuild_rules.shared.checks.verdict import Comparison, assess
 from modelbuild_rules.shared.graphs.files import OnnxModel
 from rules.support import Net, normal, residual_net
 
@@ -112,8 +112,45 @@ def test_outputs_that_ignore_the_inputs_are_pointed_out():
 
 
 def test_an_offset_does_not_hide_that_the_signal_is_lost():
-    assert "no longer tell inputs apart" in verdict(VALUES + 100, VALUES * 0 + 100, TO_INT8).warnings[0]
+    lost = (VALUES + 100, VALUES * 0 + 100, TO_INT8)
+    assert "clear decisions change" in verdict(*lost).problems[0]
+    assert "no longer tell inputs apart" in verdict(*lost, min_cosine=0.99).warnings[0]
     assert not verdict(VALUES + 100, VALUES + 100.1, TO_INT8).warnings
+
+
+def sigmoid(values):
+    return 1 / (1 + np.exp(-values))
+
+
+@pytest.mark.parametrize(("tolerance", "factor"), [(FP32, 0.99), (FP16, 0.8), (TO_INT8, 0.2)])
+@pytest.mark.parametrize("as_channels", [False, True])
+def test_large_columns_do_not_hide_small_ones(tolerance, factor, as_channels):
+    expected = np.c_[VALUES[:, :4] * 300, sigmoid(VALUES[:, 4:])]
+    actual = expected * np.float32([1] * 4 + [factor] * 6)
+    if as_channels:
+        expected, actual = (np.repeat(side[..., np.newaxis], 3, 2) for side in (expected, actual))
+    (problem,) = verdict(expected, actual, tolerance).problems
+    assert f"{'channels' if as_channels else 'columns'} 4-9" in problem
+
+
+def test_a_rare_class_that_vanishes_fails_though_accuracy_holds():
+    labels = np.where(np.arange(100) < 4, 9, np.arange(100) % 9)
+    expected = np.eye(10, dtype=np.float32)[labels] * 8 + VALUES
+    actual = expected.copy()
+    actual[:4, 9] -= 12
+    assert "vanishes" in verdict(expected, actual, TO_INT8, labels, max_accuracy_drop=0.05).problems[0]
+    assert verdict(expected, actual, TO_INT8).problems
+    assert "vanishes" in verdict(labels, np.minimum(labels, 8), TO_INT8).problems[0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_honest_noise_passes_whatever_the_columns_hold(seed):
+    random = np.random.default_rng(seed)
+    width = random.choice([2, 5, 30, 200])
+    logits = normal(100, width, seed=seed) * 3 + random.normal(0, 3, width).astype(np.float32)
+    noisy = logits + 0.15 * normal(100, width, seed=seed + 100)
+    for head in (np.asarray, sigmoid, lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True)):
+        assert not verdict(head(logits), head(noisy), TO_INT8).problems
 
 
 @pytest.mark.parametrize(("text", "count"), [("70 KB", 70000), ("1.5kib", 1536), (12, 12), ("2 MiB", 2**21)])

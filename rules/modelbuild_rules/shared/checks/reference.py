@@ -21,6 +21,7 @@ INTEGER_OPERATORS |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttenti
 
 _FATAL_ONLY = 4
 _MOST_ABREAST = 8
+_NO_DOUBLES = "\nThe model takes float64, in which ONNX Runtime lacks many operators. Convert it to float32."
 
 
 class Reference:
@@ -94,7 +95,10 @@ def open_session(model: OnnxModel, options: onnxruntime.SessionOptions) -> onnxr
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(model.folder)
     )
-    with _explained("load"):
+    is_double = any(
+        value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for value in model.proto.graph.input
+    )
+    with _explained("load", _NO_DOUBLES * is_double):
         return onnxruntime.InferenceSession(
             model.folder / MODEL if model.unedited else model.proto.SerializeToString(),
             options,
@@ -104,8 +108,9 @@ def open_session(model: OnnxModel, options: onnxruntime.SessionOptions) -> onnxr
 
 
 @contextmanager
-def _explained(verb: str) -> Iterator[None]:
+def _explained(verb: str, if_unimplemented: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no base class.
-        raise ActionError(f"ONNX Runtime cannot {verb} the model: {str(error).strip()}") from None
+        advice = if_unimplemented * ("NOT_IMPLEMENTED" in str(error))
+        raise ActionError(f"ONNX Runtime cannot {verb} the model: {str(error).strip()}{advice}") from None

@@ -155,14 +155,18 @@ def seeded_samples(signature: Signature, limit: int | None = None, seed: int = 0
     # Unlike Generator, RandomState promises the same stream in every NumPy release.
     random = np.random.RandomState(seed)
     feeds: list[Feed] = []
-    batches: list[int | None] = []
     for turn in range(max([3, *map(len, signature.sizes.values())])):
-        if limit is not None and feeds and sum(batch or 1 for batch in batches) >= limit:
+        if limit is not None and feeds and len(as_seeded(feeds)) >= limit:
             break
         dims = {name: sizes[turn % len(sizes)] for name, sizes in signature.sizes.items()}
         feeds.append({s.name: _draw(s, shape_at(s, dims), random, turn > 0) for s in signature.inputs})
-        leading = {array.shape[:1] for array in feeds[-1].values()}
-        batches.append(next(iter(leading.pop()), None) if len(leading) == 1 else None)
+    return as_seeded(feeds)
+
+
+def as_seeded(feeds: list[Feed]) -> Samples:
+    """A feed holds a batch if all its arrays start with the same size."""
+    leading = ({array.shape[:1] for array in feed.values()} for feed in feeds)
+    batches = [next(iter(sizes.pop()), None) if len(sizes) == 1 else None for sizes in leading]
     return Samples(feeds, [batch or 1 for batch in batches], batches, seeded=True)
 
 
@@ -172,6 +176,15 @@ def describe_shapes(feed: Feed) -> str:
 
 def shape_at(spec: InputSpec, dims: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(dims[dim] if isinstance(dim, str) else dim for dim in spec.shape)
+
+
+def marks_padding(spec: InputSpec) -> bool:
+    """PyTorch's key_padding_mask marks what to ignore, where other masks mark what to keep."""
+    return spec.dtype.kind == "b" and "padding" in spec.name.lower()
+
+
+def is_length(spec: InputSpec) -> bool:
+    return bool(re.search(r"length|(\b|_)lens?\b", spec.name.lower()))
 
 
 def _draw(spec: InputSpec, shape: tuple[int, ...], random: np.random.RandomState, pad: bool) -> np.ndarray:
@@ -185,13 +198,12 @@ def _draw(spec: InputSpec, shape: tuple[int, ...], random: np.random.RandomState
         if pad:
             lengths = random.randint((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))
             values = np.arange(shape[-1]) < lengths
-        if spec.dtype.kind == "b" and "padding" in name:
-            # PyTorch's key_padding_mask marks what to ignore.
+        if marks_padding(spec):
             values = values == 0
     elif spec.dtype.kind == "f":
         values = random.standard_normal(shape)
     elif spec.dtype.itemsize == 1 and spec.dtype.kind != "b":
         values = random.randint(0, 256, shape)
-    elif not re.search(r"length|(\b|_)lens?\b", name):
+    elif not is_length(spec):
         values = random.randint(0, 2, shape)
     return np.asarray(values).astype(spec.dtype)

@@ -21,6 +21,9 @@ class Accuracy:
     value: float
     #: What always answering with the commonest label would score.
     baseline: float
+    #: The classes that were predicted and the true ones, in the labels' shape.
+    predicted: np.ndarray
+    true: np.ndarray
 
 
 def accuracy(samples: Samples, results: Sequence[Feed]) -> Accuracy:
@@ -38,7 +41,7 @@ def accuracy(samples: Samples, results: Sequence[Feed]) -> Accuracy:
             if (counted := true != _IGNORED).any():
                 predicted, true = predicted[counted], true[counted]
             commonest = np.unique(true, return_counts=True)[1].max()
-            return Accuracy(name, float(np.mean(predicted == true)), float(commonest / true.size))
+            return Accuracy(name, float(np.mean(predicted == true)), float(commonest / true.size), *classes)
     raise ValueError(
         f"no output ({', '.join(shapes)}) holds class scores for labels of shape {list(labels.shape)}"
     )

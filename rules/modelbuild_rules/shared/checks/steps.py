@@ -17,6 +17,15 @@ class Limits:
     max_bytes: int | None = None
     max_latency_ms: float | None = None
 
+    @property
+    def has_tolerance(self) -> bool:
+        """Whether there is a bound on every value, which replaces all defaults."""
+        return self.atol is not None or self.rtol is not None
+
+    def bounds(self) -> "Limits":
+        """Those that need no labels, and so apply to any samples."""
+        return Limits(atol=self.atol, rtol=self.rtol, min_cosine=self.min_cosine)
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckArguments(Arguments):

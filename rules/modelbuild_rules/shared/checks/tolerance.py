@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
+from modelbuild_rules.shared.checks.noise import QUANTIZERS, with_disturbed_quantizers
 from modelbuild_rules.shared.checks.reference import INTEGER_OPERATORS, Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples
 from modelbuild_rules.shared.graphs import walk
@@ -17,7 +17,8 @@ from modelbuild_rules.shared.graphs.files import OnnxModel, tensors
 
 # Values this low are fills for masked positions, and say nothing about the size of the others.
 _MASKED = -1e9
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+#: How many times the measured rounding noise an error may be. One run only samples that noise.
+NOISE_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,35 @@ class Tolerance:
     flips: float = 0
     #: The stage gives up precision on purpose, so any bound on quality in `check` replaces this one.
     lossy: bool = False
+    #: Like `relative`, for each column that is judged on its own scale.
+    column: float = 0
+    #: The most that the model's rounding noise can excuse, as a fraction of the largest magnitude.
+    noise_limit: float = 0
+
+    @property
+    def name(self) -> str:
+        """As build files call it."""
+        return "float64" if self.precision == "fp64" else self.precision
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the two sides differ by rounding alone, in types wide enough for that to decide nothing."""
+        return self.precision in ("fp32", "fp64")
 
 
-FP32 = Tolerance("fp32", of_peak=1e-4, rtol=1e-3, flips=1e-4)
-FP16 = Tolerance("fp16", of_peak=1e-2, rtol=1e-2, flips=0.02)
-INT8 = Tolerance("int8", relative=0.02, flips=0.05)
+FP64 = Tolerance("fp64", of_peak=1e-10, rtol=1e-9, flips=1e-4, column=1e-9, noise_limit=1e-8)
+FP32 = Tolerance("fp32", of_peak=1e-4, rtol=1e-3, flips=1e-4, column=1e-3, noise_limit=1e-2)
+FP16 = Tolerance("fp16", of_peak=1e-2, rtol=1e-2, flips=0.02, column=0.05)
+INT8 = Tolerance("int8", relative=0.02, flips=0.05, column=0.1)
 TO_FP16 = replace(FP16, lossy=True)
-TO_INT8 = Tolerance("int8", relative=0.3, flips=0.2, lossy=True)
+TO_INT8 = Tolerance("int8", relative=0.3, flips=0.2, column=0.3, lossy=True)
+
+
+def fills(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Where two floating-point arrays have the same infinity, or both have a mask's fill."""
+    with np.errstate(all="ignore"):
+        masked = (expected <= _MASKED) & np.isclose(actual, expected, rtol=1e-2, atol=0)
+    return masked | (np.isinf(expected) & (expected == actual))
 
 
 class Difference:
@@ -50,12 +73,13 @@ class Difference:
         self.is_float = expected.dtype.kind == "f"
         wide, other = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
         with np.errstate(all="ignore"):
-            masked = (wide <= _MASKED) & np.isclose(other, wide, rtol=1e-2, atol=0)
-            same_infinity = np.isinf(wide) & (wide == other)
-            if (ignored := masked | same_infinity).any():
+            if self.is_float and (ignored := fills(wide, other)).any():
                 wide, other = wide[~ignored], other[~ignored]
             self.expected, self.actual = wide, other
             self.errors = np.abs(other - wide)
+            if not self.is_float:
+                # Beyond 2**53, float64 cannot tell neighbours apart.
+                self.errors = np.maximum(self.errors, (expected != actual).ravel())
             self.peak = float(np.abs(wide).max(initial=0))
             self.largest = float(self.errors.max(initial=0))
             lengths = [np.linalg.norm(values) for values in (wide, other, self.errors)]
@@ -81,7 +105,7 @@ class Difference:
         """Describes how the default tolerance is missed, if it is."""
         if not self.is_float:
             count = np.count_nonzero(self.errors)
-            rounded = np.floor if tolerance.precision == "fp32" else np.ceil
+            rounded = np.floor if tolerance.is_exact else np.ceil
             is_close = count <= rounded(tolerance.flips * self.errors.size)
             return None if is_close else f"{count:,} of {self.errors.size:,} values differ"
         if tolerance.relative is None:
@@ -91,6 +115,17 @@ class Difference:
         return (
             f"the relative error is {self.relative:.3g}, above {tolerance.relative:.3g} "
             f"(cosine {self.cosine:.4f}, largest error {self.largest:.3g})"
+        )
+
+    def is_explained_by(self, noise: "Difference", tolerance: Tolerance) -> bool:
+        """Whether this is no more than the model's own rounding gives, at its worst and overall."""
+        if not self.is_float:
+            flips, by_noise = (int(np.count_nonzero(side.errors)) for side in (self, noise))
+            return flips <= min(NOISE_MARGIN * by_noise, tolerance.noise_limit * self.errors.size)
+        return not (
+            self.largest > NOISE_MARGIN * noise.largest
+            or self.relative > NOISE_MARGIN * noise.relative
+            or self.largest > tolerance.noise_limit * self.peak
         )
 
 
@@ -105,43 +140,30 @@ def output_difference(
 def tolerance_for(model: OnnxModel, samples: Samples, expected: Sequence[Feed]) -> Tolerance:
     """The default for running `model` on another runtime, given ONNX Runtime's `expected` results."""
     nodes = list(walk.all_nodes(model.proto.graph))
-    if any(node.op_type in (*_QUANTIZERS, *INTEGER_OPERATORS) for node in nodes):
+    if any(node.op_type in (*QUANTIZERS, *INTEGER_OPERATORS) for node in nodes):
         # A value next to a rounding boundary may fall either way, and deep models amplify each such flip.
         # So measure how far flips alone move this model's outputs.
-        jittered = Reference(_jittered(model)).run(samples.feeds)
+        jittered = Reference(with_disturbed_quantizers(model)).run(samples.feeds)
         noise = [output_difference(samples, expected, jittered, name) for name in expected[0]]
-        measured = max((3 * d.relative for d in noise if d.is_float and np.isfinite(d.relative)), default=0)
-        return replace(INT8, relative=float(np.clip(measured, INT8.relative, TO_INT8.relative)))
-    types = {tensor.data_type for tensor in tensors(model.proto)}
-    types |= {value.type.tensor_type.elem_type for value in model.proto.graph.input}
-    types |= {walk.attribute(node, "to") for node in nodes if node.op_type == "Cast"}
-    return FP16 if types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16} else FP32
+        measured = max(
+            (NOISE_MARGIN * d.relative for d in noise if d.is_float and np.isfinite(d.relative)), default=0
+        )
+        relative = float(np.clip(measured, INT8.relative, TO_INT8.relative))
+        return replace(INT8, relative=relative, column=max(INT8.column, NOISE_MARGIN * relative))
+    return float_tolerance(model)
 
 
-def _jittered(model: OnnxModel) -> OnnxModel:
-    """The model with each value moved by up to one part in 10,000 just before it is quantized."""
-    model = model.copy()
+def float_tolerance(model: OnnxModel) -> Tolerance:
+    """The default for the narrowest floating-point type that the model computes in."""
     graph = model.proto.graph
-    names, varying = walk.Names(graph), walk.activations(graph)
-    fast, small = names.fresh("frequency"), names.fresh("amplitude")
-    graph.initializer.append(numpy_helper.from_array(np.array(1e4, np.float32), fast))
-    graph.initializer.append(numpy_helper.from_array(np.array(1e-4, np.float32), small))
-    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    nodes = []
-    for node in graph.node:
-        is_half = any(stored.get(name) == onnx.TensorProto.FLOAT16 for name in node.input[1:2])
-        if node.op_type in _QUANTIZERS and node.input[0] in varying and not is_half:
-            value = source = node.input[0]
-            for operator, *others in (
-                ["Mul", fast],
-                ["Sin"],
-                ["Mul", small],
-                ["Mul", source],
-                ["Add", source],
-            ):
-                nodes.append(helper.make_node(operator, [value, *others], [names.fresh(f"{source}_jitter")]))
-                value = nodes[-1].output[0]
-            node.input[0] = value
-        nodes.append(node)
-    walk.set_nodes(graph, nodes)
-    return model
+    casts = [node for node in walk.all_nodes(graph) if node.op_type == "Cast"]
+    declared = {value.type.tensor_type.elem_type for value in graph.input}
+    types = declared | {t.data_type for t in tensors(model.proto)} | {walk.attribute(n, "to") for n in casts}
+    if types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}:
+        return FP16
+    # A float32 literal does not make a float32 model: that is just how precision gets lost unnoticed.
+    varying = walk.activations(graph)
+    types = declared | {tensor.data_type for tensor in graph.initializer}
+    types |= {walk.attribute(node, "to") for node in casts if node.output[0] in varying}
+    is_double = onnx.TensorProto.DOUBLE in types and onnx.TensorProto.FLOAT not in types
+    return FP64 if is_double else FP32
