@@ -32,6 +32,17 @@ def platform(name):
     return resolve_device(DEVICES[name], {"cpu": probes.host()})
 
 
+def build(model, folder, device="host", separate=False, schedules=None):
+    """Writes a library, and returns its manifest and the compiler's warnings."""
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = split_model(model)
+    if separate:
+        write_parameters(parts.values, folder)
+    return Recipe(platform(device), {}, schedules).build(
+        parts.graph, None if separate else parts.values, folder
+    )
+
+
 class Graph:
     def __init__(self, seed=0, opset=20):
         self.random = np.random.default_rng(seed)
@@ -97,14 +108,7 @@ class Graph:
         return dict(zip(self.cases, session.run(None, self.feed), strict=True))
 
     def build(self, folder, device="host", separate=False, schedules=None):
-        """Writes a library, and returns its manifest and the compiler's warnings."""
-        folder.mkdir(parents=True, exist_ok=True)
-        parts = split_model(self.model())
-        if separate:
-            write_parameters(parts.values, folder)
-        return Recipe(platform(device), {}, schedules).build(
-            parts.graph, None if separate else parts.values, folder
-        )
+        return build(self.model(), folder, device, separate, schedules)
 
     def compare(self, actual, expected=None):
         for name, wanted in (expected or self.expected()).items():

@@ -16,6 +16,7 @@ from modelbuild_compiler.codegen import (
 from modelbuild_compiler.codegen.writer import Writer
 from modelbuild_compiler.ir import kernel as cores
 from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.schedule.context import processor_for
 from modelbuild_compiler.target.processor import Processor
 
 _WRITE: dict[type, Callable[..., None]] = {
@@ -37,5 +38,5 @@ def write_function(kernel: Kernel, processor: Processor) -> tirx.PrimFunc:
     """The TIR of a scheduled kernel. It takes the buffers that it reads, then the one that it writes."""
     writer = Writer(kernel.reads + kernel.writes)
     if kernel.out.size:
-        _WRITE[type(kernel.core)](writer, kernel, processor, **dict(kernel.schedule))
+        _WRITE[type(kernel.core)](writer, kernel, processor_for(kernel, processor), **dict(kernel.schedule))
     return writer.function()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.identity import stored_decision
-from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.ir.kernel import Contraction, Kernel, Recurrence, Stencil
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.target.processor import Processor
+from modelbuild_compiler.target.processor import PORTABLE, Processor
 
 #: Answers a named decision with one of its options. The third argument is the rule's answer.
 Chooser = Callable[[str, tuple[int, ...], int], int]
@@ -50,3 +50,13 @@ def work(kernel: Kernel) -> int:
 
 def scheduled(kernel: Kernel, **decisions: int) -> Kernel:
     return replace(kernel, schedule=tuple(decisions.items()))
+
+
+def processor_for(kernel: Kernel, processor: Processor) -> Processor:
+    """The processor that a kernel is scheduled and written for.
+
+    One that depends only on weights runs on the device or on the build machine, as parameters are separate or
+    embedded. If its schedule rests on the width of vectors, both have to take the same width.
+    """
+    tiled = isinstance(kernel.core, Contraction | Stencil | Recurrence)
+    return replace(PORTABLE, cores=processor.cores) if tiled and kernel.out.buffer.static else processor

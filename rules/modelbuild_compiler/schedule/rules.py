@@ -12,7 +12,7 @@ from modelbuild_compiler.schedule import (
     stencil,
     winograd,
 )
-from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule
+from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule, processor_for
 from modelbuild_compiler.target.processor import Processor
 
 _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
@@ -30,7 +30,9 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
 def append_scheduled(program: Program, kernel: Kernel, processor: Processor, chooser: Chooser) -> None:
     """Appends the kernel as `chooser` decides, after any that prepare its inputs."""
     start = len(program.kernels)
-    result = _SCHEDULE[type(kernel.core)](kernel, Scheduling(program, processor, chooser))
+    result = _SCHEDULE[type(kernel.core)](
+        kernel, Scheduling(program, processor_for(kernel, processor), chooser)
+    )
     helpers, program.kernels[start:] = program.kernels[start:], []
     for helper in helpers:
         if isinstance(helper, Kernel) and not helper.schedule:

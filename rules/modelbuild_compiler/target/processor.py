@@ -27,6 +27,10 @@ class Processor:
         return self.vector_bytes // 4
 
 
+#: Its code needs no instruction of any one processor.
+PORTABLE = Processor(16, 16, 1, "smlal", 192 << 10)
+
+
 @cache
 def processor_of(machine: Machine) -> Processor:
     features = enabled_features(machine)

@@ -105,3 +105,21 @@ def test_integer_operators(tmp_path):
     check(op("QuantizeLinear", pooled, scales[0], zero))
     check(op("MatMul", graph.input(3, 10), cases.dequantized_weight(graph, (10, 20), 1)))
     graph.verify(tmp_path)
+
+
+@pytest.mark.parametrize(("device", "separate"), [("host", False), ("host", True), ("raspberry-pi-5", False)])
+def test_products_of_weights_alone(tmp_path, device, separate):
+    """They run before inference: on the build machine, or on the device if parameters are separate."""
+    graph = Graph()
+    op, weight = graph.op, graph.weight
+    integers = [cases.dequantized_input(graph, shape, weight) for shape in ((5, 33), (33, 40))]
+    for known in (
+        op("MatMul", weight(20, 40), weight(40, 70)),
+        op("MatMul", weight(9, 32), weight(32, 3)),
+        op("MatMul", *integers),
+        op("Conv", weight(1, 16, 5, 5), weight(20, 16, 3, 3), pads=[1] * 4),
+        op("MaxPool", weight(1, 40, 4, 4), kernel_shape=[2, 2]),
+        op("GRU", weight(3, 1, 4), weight(1, 60, 4), weight(1, 60, 20, scale=0.2), hidden_size=20),
+    ):
+        graph.check(op("Add", known, graph.input()))
+    graph.verify(tmp_path, device, separate=separate)
