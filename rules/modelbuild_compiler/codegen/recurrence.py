@@ -4,7 +4,7 @@ part of the weights stays in its cache. The gates of a unit are summed together,
 
 from modelbuild_compiler.codegen.arithmetic import evaluate, identity
 from modelbuild_compiler.codegen.pointwise import sweep
-from modelbuild_compiler.codegen.writer import Expr, Writer, dot, least, spread
+from modelbuild_compiler.codegen.writer import Expr, Writer, cast, dot, least, spread
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Recurrence, Stage
 from modelbuild_compiler.target.processor import Processor
@@ -67,7 +67,7 @@ def _write_tile(
             factor = writer.load(
                 packed.buffer, packed.offset + dot([panel, k, gate, n * lanes], packed.strides), lanes
             )
-            total.set(state[row] * factor + total.value)
+            total.set(state[row] * cast(factor, out.dtype) + total.value)
 
     # The sums go through the stack, so that one copy of the formulas serves all rows.
     stack = writer.scratch(out.dtype, rows * len(counts) * gates * lanes)

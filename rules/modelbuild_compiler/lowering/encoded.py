@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from modelbuild_compiler.ir.formula import Value
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
@@ -30,6 +32,14 @@ class Encoded:
     @property
     def is_8_bit(self) -> bool:
         return self.values.dtype in ("int8", "uint8")
+
+    def is_symmetric(self, program: Program) -> bool:
+        """Whether it stands for floats that are int8 values times a scale."""
+        return self.values.dtype == "int8" and program.known(self.zero) == 0 and "float" in self.dtype
+
+    def keeps_order(self, program: Program) -> bool:
+        """Whether larger values stand for larger ones. `split_model` makes a negative scale a constant."""
+        return not np.any(program.constants.get(self.scale.buffer, 1) < 0)
 
     def uniform(self, axes: Iterable[int]) -> bool:
         """Whether the zero point and the scale stay the same along these axes."""

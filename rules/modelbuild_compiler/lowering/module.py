@@ -44,7 +44,7 @@ def lower(module: IRModule, processor: Processor) -> Program:
             return _fallback(program, module, expr, value_of(expr.args[1]))
         if expr.op.name == "relax.call_dps_packed":
             cell = Cell(**json.loads(expr.args[0].global_symbol.removeprefix(RECURRENCE)))
-            return recurrence(program, cell, *value_of(expr.args[1]))
+            return recurrence(lowering, cell, *value_of(expr.args[1]))
         if expr.op.name not in RULES:
             raise UnsupportedOperators(
                 [UnsupportedNode(expr.op.name, "one that TVM imports but cannot lower")]

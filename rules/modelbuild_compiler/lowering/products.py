@@ -25,6 +25,8 @@ _FEW_CHANNELS = 16
 
 @lowers("matmul")
 def _matmul(lowering: Lowering, call: Call, left: View, right: View) -> View:
+    if not left.shape[-1]:
+        return lowering.program.scalar(0, call.dtype).broadcast(call.shape)
     data, weights = lowering.encoded(left), lowering.encoded(right)
     if left.rank == 1:
         data = data.viewed(lambda view: view.splice(0, 0, [1]))
@@ -56,10 +58,7 @@ class Product:
         uniform = data.uniform(range(0 if self.windows else rank - 1, rank))
         if data.is_8_bit and weights.is_8_bit and separable and uniform:
             return self._integer(data, weights)
-        symmetric = (
-            weights.values.dtype == "int8" and program.known(weights.zero) == 0 and "float" in weights.dtype
-        )
-        if not (separable and (symmetric or weights.values.dtype == "float16")):
+        if not (separable and (weights.is_symmetric(program) or weights.values.dtype == "float16")):
             weights = weights.decoded(program)
         sums = self._sums(data.decoded(program), weights.values)
         return program.compute(lambda total, scale: total * scale, sums, self._by_column(weights.scale, rank))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.formula import Value
 from modelbuild_compiler.ir.kernel import Recurrence, Stage
-from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.lowering.context import Lowering
+from modelbuild_compiler.lowering.encoded import Encoded
 
 #: The gates whose products a stage takes, and the states that it leaves.
 _Stages = list[tuple[tuple[int, ...], list[Value]]]
@@ -33,7 +34,7 @@ class Cell:
 
 
 def recurrence(
-    program: Program,
+    lowering: Lowering,
     cell: Cell,
     x: View,
     weights: View,
@@ -44,7 +45,10 @@ def recurrence(
 ) -> View:
     """The states [steps, states, batch, H] after each step. `x` holds the input's share of every gate."""
     (steps, batch, _), (kept, _, hidden), dtype = x.shape, initial.shape, x.dtype
-    gates = weights.shape[0] // hidden
+    program, gates, stored = lowering.program, weights.shape[0] // hidden, lowering.encoded(weights)
+    # int8 weights are widened as they are loaded, and their sums are scaled.
+    if not (stored.is_symmetric(program) and stored.uniform([1])):
+        stored = Encoded.plain(program, weights)
     # A GRU that resets its state before the product needs a stage for that, and room for its results.
     slots = 3 if cell.kind == "GRU" and not cell.linear_before_reset else kept
     sums = [formula.core(dtype, gate) for gate in range(gates)]
@@ -64,10 +68,8 @@ def recurrence(
         ]
 
     given = parts(program.compute(lambda a, b: a + b, x, biases.slice(0, 0, gates * hidden)))
-    recalled = [
-        total + bias
-        for total, bias in zip(sums, parts(biases.slice(0, gates * hidden, gates * hidden)), strict=True)
-    ]
+    scales, shifts = parts(stored.scale.splice(1, 2)), parts(biases.slice(0, gates * hidden, gates * hidden))
+    recalled = [total * scale + shift for total, scale, shift in zip(sums, scales, shifts, strict=True)]
     running = operand(active)
     if cell.kind == "LSTM":
         stages = _lstm(
@@ -80,7 +82,7 @@ def recurrence(
 
     core = Recurrence(tuple(Stage(used, tuple(v.formula() for v in values)) for used, values in stages))
     first = program.pad(initial, [(0, slots - kept), (0, 0), (0, 0)], program.scalar(0, dtype))
-    inputs = [weights.split(0, gates, hidden).move(1, 2), first, *operands]
+    inputs = [stored.values.split(0, gates, hidden).move(1, 2), first, *operands]
     shape = (1 + steps * len(stages), slots, batch, hidden)
     history = program.run(core, inputs, formula.core(dtype).formula(), shape).slice(1, 0, kept)
     start, step = (shape[0] - 1, -len(stages)) if cell.backward else (len(stages), len(stages))
