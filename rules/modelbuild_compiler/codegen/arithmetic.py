@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from modelbuild_compiler.codegen import approximations
+from modelbuild_compiler.codegen import approximations, libm
 from modelbuild_compiler.codegen.writer import Expr, Writer, cast, element, lanes_of, number, spread
 from modelbuild_compiler.ir.formula import Formula, Term, neutral
 from modelbuild_compiler.ir.kernel import Kernel
@@ -21,8 +21,11 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "multiply": tirx.Mul,
     "divide": lambda x, y: tirx.Div(x, y) if "float" in element(x) else _whole_quotient(x, y),
     # TIR's Max and Min give their second operand when either is NaN, and that should be the data.
+    # The strict ones pass on a NaN in either.
     "maximum": lambda x, bound: tirx.Max(bound, x),
     "minimum": lambda x, bound: tirx.Min(bound, x),
+    "strict_maximum": lambda x, y: tirx.Select(tirx.EQ(y, y), tirx.Max(y, x), y),
+    "strict_minimum": lambda x, y: tirx.Select(tirx.EQ(y, y), tirx.Min(y, x), y),
     "negative": lambda x: x * number(-1, x),
     "abs": lambda x: tirx.abs(x) if "float" in element(x) else tirx.Max(x, number(0, x) - x),
     "less": tirx.LT,
@@ -38,10 +41,7 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "select": tirx.Select,
     "round": tirx.nearbyint,
     "sigmoid": lambda x: tirx.Div(number(1, x), tirx.exp(number(0, x) - x) + number(1, x)),
-    **{
-        name: getattr(tirx, name)
-        for name in ["sqrt", "floor", "ceil", "exp", "log", "tanh", "erf", "sin", "cos", "power"]
-    },
+    **{name: getattr(tirx, name) for name in ["sqrt", "floor", "ceil", "exp", "log", "sin", "cos", "power"]},
 }
 _FLOAT32 = {name: getattr(approximations, name) for name in ("exp", "sigmoid", "erf", "tanh", "log")}
 
@@ -103,7 +103,8 @@ def _apply(writer: Writer, term: Term, args: list[Expr]) -> Expr:
         # TVM would compare vectors of booleans as floats.
         args = [cast(arg, "int32") for arg in args]
     lanes = max(map(lanes_of, args))
-    return OPERATIONS[term.op](*(spread(arg, lanes) for arg in args))
+    args = [spread(arg, lanes) for arg in args]
+    return libm.call(writer, term.op, *args) if term.op in libm.FUNCTIONS else OPERATIONS[term.op](*args)
 
 
 def _whole_quotient(x: Expr, y: Expr) -> Expr:

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper
-from onnx.reference import ReferenceEvaluator
 from tvm import IRModule, ir, relax, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
 from modelbuild_compiler.errors import CompileError, UnsupportedOperators
+from modelbuild_compiler.frontend.folding import fold, onnx_type
 from modelbuild_compiler.frontend.interface import TensorSpec, dtype_of, input_spec, stored_spec
 from modelbuild_compiler.frontend.node import CONVERTERS, Node, dtype, shape
 from modelbuild_compiler.frontend.operators import (  # noqa: F401
@@ -28,7 +28,9 @@ from modelbuild_compiler.frontend.operators import (  # noqa: F401
     indexing,
     quantized,
     recurrent,
+    reductions,
     resampling,
+    sequences,
     spectra,
 )
 from modelbuild_compiler.frontend.parameters import is_parameter
@@ -127,17 +129,8 @@ class _Importer:
     ) -> Sequence[Any]:
         if node.op_type == "If":
             return self._branch(node, inputs[0], scope)
-        if node.op_type in ("Shape", "Size"):
-            inputs = [np.broadcast_to(np.int8(0), shape(inputs[0]))]
-        elif node.op_type == "CastLike":
-            inputs = [inputs[0], np.zeros((), dtype(inputs[1]))]
-        known = all(value is None or isinstance(value, np.ndarray) for value in inputs)
-        if known and "Sequence" not in node.op_type and "Optional" not in node.op_type:
-            feeds = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
-            with np.errstate(all="ignore"):
-                evaluator = ReferenceEvaluator(node, opsets={"": self._opset})
-                return [np.array(result) for result in evaluator.run(None, feeds)]
-
+        if (known := fold(node, inputs, self._opset)) is not None:
+            return known
         if node.op_type in EXPANDED and not node.domain:
             return self._expand(node, inputs)
         result = None
@@ -165,7 +158,7 @@ class _Importer:
         """Runs the nodes by which the ONNX specification defines an operator."""
         schema: Any = onnx.defs.get_schema(node.op_type, self._opset)
         if schema.has_context_dependent_function:
-            kinds = [onnx.TypeProto() if value is None else _onnx_type(value) for value in inputs]
+            kinds = [onnx.TypeProto() if value is None else onnx_type(value) for value in inputs]
             texts = node.SerializeToString(), [kind.SerializeToString() for kind in kinds]
             function = onnx.FunctionProto.FromString(schema.get_context_dependent_function(*texts))
         else:
@@ -198,9 +191,3 @@ class _Importer:
         return [
             relax.op.where(relax.op.reshape(condition, ()), *map(self.expression, pair)) for pair in pairs
         ]
-
-
-def _onnx_type(value: Any) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(
-        helper.np_dtype_to_tensor_dtype(np.dtype(dtype(value))), shape(value)
-    )

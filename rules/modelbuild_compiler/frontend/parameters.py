@@ -22,7 +22,8 @@ _FIRST_STRUCTURAL_INPUT = {
     **dict.fromkeys(["AffineGrid", "CumSum", "Dropout", "Expand", "OneHot", "Pad", "Pow", "Reshape"], 1),
     **dict.fromkeys(["Resize", "SequenceAt", "Slice", "Split", "SplitToSequence", "Squeeze", "Tile"], 1),
     **dict.fromkeys(["DFT", "STFT", "TopK", "Trilu", "Unsqueeze", "Upsample"], 1),
-    "MaxUnpool": 2,
+    "SequenceErase": 1,
+    **dict.fromkeys(["MaxUnpool", "SequenceInsert"], 2),
 }
 # The positions of a quantized operand and of its zero point.
 _ZERO_POINTS = {
@@ -142,6 +143,9 @@ def _structural_names(graph: onnx.GraphProto, stored: dict[str, np.ndarray]) -> 
             names.update(node.input[:1] if node.op_type == "CastLike" else node.input)
         # One index selects a slice.
         if node.op_type == "Gather" and node.input[1] in stored and stored[node.input[1]].size == 1:
+            names.add(node.input[1])
+        # Pools compare quantized values, which needs a positive scale.
+        if node.op_type == "DequantizeLinear" and np.any(stored.get(node.input[1], 1) < 0):
             names.add(node.input[1])
         # Signed weights with a zero point of 0 are symmetric, and get kernels that rely on it.
         weights, zero_point = _ZERO_POINTS.get(node.op_type, (0, len(node.input)))

@@ -10,7 +10,8 @@ from modelbuild_compiler.ir.view import View
 _PREDICATES = {"less", "less_equal", "equal", "not_equal", "isnan"}
 # In vector instructions. Any other operation costs one.
 _COSTS = {"divide": 6, "sqrt": 8, "exp": 14, "sigmoid": 20, "tanh": 18, "erf": 20, "log": 24}
-_COSTS |= dict.fromkeys(["power", "sin", "cos"], 200) | {"constant": 0, "core": 0}
+_CALLS = "power sin cos tan sinh cosh asin acos atan asinh acosh atanh fmod"
+_COSTS |= dict.fromkeys(_CALLS.split(), 200) | {"constant": 0, "core": 0}
 
 
 @dataclass(frozen=True)
@@ -158,4 +159,4 @@ def neutral(combine: str, dtype: str) -> float:
     if combine == "add":
         return 0
     low, high = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return low if combine == "maximum" else high
+    return low if combine.endswith("maximum") else high

@@ -21,11 +21,13 @@ def _gelu_tanh(x: Value) -> Value:
 
 
 _DIRECT = """divide maximum minimum negative abs less less_equal equal not_equal isnan logical_and logical_or
-    logical_not bitwise_and bitwise_xor round sigmoid sqrt floor ceil exp log tanh erf sin cos"""
+    logical_not bitwise_and bitwise_xor round sigmoid sqrt floor ceil exp log tanh erf sin cos
+    tan sinh cosh asin acos atan asinh acosh atanh"""
 _FUNCTIONS: dict[str, Function] = {
     **{op: _direct(op) for op in _DIRECT.split()},
     "add": lambda x, y: x + y,
     "multiply": lambda x, y: x * y,
+    "mod": lambda x, y: x.apply("fmod", y),
     "greater": lambda x, y: y < x,
     "greater_equal": lambda x, y: y.apply("less_equal", x),
     "isfinite": lambda x: x.apply("abs") < math.inf,
@@ -47,9 +49,9 @@ for _name, _function in _FUNCTIONS.items():
 @lowers("subtract")
 def _subtract(lowering: Lowering, call: Call, x: View, y: View) -> View:
     """`MatMulInteger` and `ConvInteger` take their zero points off widened bytes."""
-    encoded = lowering.encoded(x)
-    bytes_ = encoded.is_8_bit and x.dtype == "int32" and lowering.program.known(encoded.zero) == 0
-    if bytes_ and x.shape == call.shape and lowering.encoded(y).values.dtype == encoded.values.dtype:
+    encoded, zero = lowering.encoded(x), lowering.encoded(y)
+    bytes_ = all(side.is_8_bit and lowering.program.known(side.zero) == 0 for side in (encoded, zero))
+    if bytes_ and (x.dtype, x.shape) == ("int32", call.shape) and zero.values.dtype == encoded.values.dtype:
         return lowering.decode(replace(encoded, zero=y.broadcast(x.shape)))
     return lowering.program.compute(lambda a, b: a - b, x, y)
 
@@ -74,12 +76,24 @@ def _power(lowering: Lowering, call: Call, x: View, y: View) -> View:
         if exponent in (1, 2, 3, 4):
             return math.prod([base] * (int(exponent) - 1), start=base)
         if "float" not in base.dtype:
-            return base.cast("float64").apply("power", given.cast("float64")).apply("round").cast(base.dtype)
+            return _whole_power(base, given)
         if exponent in (0.5, -0.5):
             return base.apply("sqrt") if exponent > 0 else 1 / base.apply("sqrt")
         return base.apply("power", given)
 
     return lowering.program.compute(power, x, y)
+
+
+def _whole_power(base: Value, exponent: Value) -> Value:
+    """By squaring, and so exact. Beyond 63 only 0 and ±1 do not overflow, so only the parity matters."""
+    result, square, one = base.like(1), base, base.like(1)
+    outside = (exponent < 0).apply("logical_or", exponent.like(63) < exponent)
+    bits = outside.select(exponent.apply("bitwise_and", 1) + 62, exponent)
+    for bit in range(6):
+        result = result * bits.apply("bitwise_and", 1 << bit).cast("bool").select(square, one)
+        square = square * square
+    fraction = (exponent < 0).apply("logical_and", base.apply("abs").apply("not_equal", 1))
+    return fraction.select(base.like(0), result)
 
 
 @lowers("nn.leakyrelu")
@@ -111,7 +125,7 @@ def _quantize(lowering: Lowering, call: Call, x: View, scale: View, zero: View) 
         return (scaled.apply("round") + offset).clip(limits.min, limits.max).cast(call.dtype)
 
     # Multiplying is several times faster than dividing, and can differ only where rounding is all but tied.
-    inverse = compute(lambda s: (s < np.finfo(s.dtype).tiny).select(s.like(0), 1 / s), scale)
+    inverse = compute(lambda s: (s.apply("abs") < np.finfo(s.dtype).tiny).select(s.like(0), 1 / s), scale)
     return compute(lambda value, factor, offset: stored(value * factor, offset), x, inverse, zero)
 
 

@@ -110,9 +110,18 @@ def _statistic(name: str, function: Callable[[Program, Sequence[int], View], Vie
         return lowering.program.reshape(function(lowering.program, _axes(call.attrs.axis, x), x), call.shape)
 
 
+def _range_end(name: str, combine: str) -> None:
+    @lowers(name)
+    def lower(lowering: Lowering, call: Call, x: View) -> View:
+        """Only dynamic quantization names no axes. It has no use for a NaN, and the plain loop is faster."""
+        strict = "float" in x.dtype and call.attrs.axis is not None
+        extreme = _extreme(f"strict_{combine}" if strict else combine)
+        return lowering.program.reshape(extreme(lowering.program, _axes(call.attrs.axis, x), x), call.shape)
+
+
 _statistic("sum", lambda program, axes, x: reduce(program, "add", axes, x))
-_statistic("max", _extreme("maximum"))
-_statistic("min", _extreme("minimum"))
+_range_end("max", "maximum")
+_range_end("min", "minimum")
 _statistic("argmax", _position("maximum"))
 _statistic("argmin", _position("minimum"))
 _statistic("mean", _mean)

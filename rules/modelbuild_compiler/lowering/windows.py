@@ -170,9 +170,8 @@ def _slide(
 
 @lowers("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d")
 def _max_pool(lowering: Lowering, call: Call, x: View) -> View:
-    """Scales are positive, so the largest quantized value stands for the largest value."""
     program, data = lowering.program, _channels_last(lowering, x)
-    if not (data.is_8_bit and data.uniform(range(x.rank))):
+    if not (data.is_8_bit and data.uniform(range(x.rank)) and data.keeps_order(program)):
         data = Encoded.plain(program, x.move(1, -1))
     dtype, windows = data.values.dtype, _windows(call, x, integers(call.attrs.pool_size))
     peaks = _slide(

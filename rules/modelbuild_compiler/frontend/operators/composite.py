@@ -31,6 +31,21 @@ def _layer_norm(node: Node) -> Expr:
     return results
 
 
+@converts("RMSNormalization")
+def _rms_norm(node: Node) -> Expr:
+    """TVM would take float64 through float32."""
+    rank = len(shape(node[0]))
+    axes = list(range(node.get("axis", -1) % rank, rank))
+    gamma = relax.op.broadcast_to(relax.op.astype(node[1], dtype(node[0])), shape(node[0])[axes[0] :])
+    return relax.op.nn.rms_norm(node[0], gamma, axes, node.get("epsilon", 1e-5))
+
+
+@converts("GroupNormalization")
+def _group_norm(node: Node) -> Expr:
+    """Of float64, which TVM would take through float32."""
+    return _norm_of_groups(node, node[0], node.get("num_groups")) if dtype(node[0]) == "float64" else None
+
+
 @converts("BatchNormalization")
 def _batch_norm(node: Node) -> None:
     if node.get("training_mode"):
@@ -46,18 +61,21 @@ def _instance_norm(node: Node) -> Expr:
         before = shape(made.args[0])
         if len(before) > 2 and before[0] == sizes[0] and before[1] % sizes[1] == 0:
             x = made.args[0]
-    groups, channels = sizes[1], shape(x)[1]
+    return relax.op.reshape(_norm_of_groups(node, x, sizes[1]), sizes)
+
+
+def _norm_of_groups(node: Node, x: Expr, groups: int) -> Expr:
+    """The node's scale and bias have an element for each group, or for each channel."""
+    channels, given = shape(x)[1], shape(node[1])[0]
     gamma, beta = (
         relax.op.reshape(
-            relax.op.broadcast_to(relax.op.reshape(node[n], [groups, 1]), [groups, channels // groups]),
+            relax.op.broadcast_to(relax.op.reshape(node[n], [given, 1]), [given, channels // given]),
             [channels],
         )
         for n in (1, 2)
     )
     axes = list(range(2, len(shape(x))))
-    return relax.op.reshape(
-        relax.op.nn.group_norm(x, gamma, beta, groups, 1, axes, node.get("epsilon", 1e-5)), sizes
-    )
+    return relax.op.nn.group_norm(x, gamma, beta, groups, 1, axes, node.get("epsilon", 1e-5))
 
 
 @converts("Einsum")

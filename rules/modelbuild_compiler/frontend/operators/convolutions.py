@@ -1,6 +1,7 @@
 """Convolutions and pools, with every way to ask for padding resolved to amounts."""
 
 from collections.abc import Sequence
+from math import prod
 
 from tvm import relax
 
@@ -89,3 +90,29 @@ def _pool(node: Node) -> Expr:
         bool(node.get("ceil_mode")),
         bool(node.get("count_include_pad")),
     )
+
+
+@converts("LpPool")
+def _norm_pool(node: Node) -> Expr:
+    """A sum over each window is a mean, once the padding reaches as far as the last window does."""
+    kernel, p, sizes = node.get("kernel_shape"), node.get("p", 2), shape(node[0])[2:]
+    strides, dilations, spans = _geometry(node, kernel)
+    pads, mean = _pads(node, sizes, strides, spans), getattr(relax.op.nn, f"avg_pool{len(kernel)}d")
+    powers = node.emit(relax.op.power(relax.op.abs(node[0]), node.number(p)))
+    counts = shape(node.emit(mean(powers, kernel, strides, pads, dilations, bool(node.get("ceil_mode")))))[2:]
+    columns = zip(sizes, counts, strides, spans, pads, strict=False)
+    after = [max(0, (count - 1) * stride + span - before - n) for n, count, stride, span, before in columns]
+    means = mean(powers, kernel, strides, pads[: len(kernel)] + after, dilations, False, True)
+    return relax.op.power(means * node.number(prod(kernel)), node.number(1 / p))
+
+
+@converts("LRN")
+def _local_response(node: Node) -> Expr:
+    x, size, others = node[0], node.get("size"), len(shape(node[0])) - 2
+    pads = [(size - 1) // 2, *[0] * others, size // 2, *[0] * others]
+    pool = getattr(relax.op.nn, f"avg_pool{others + 1}d")
+    means = pool(relax.op.expand_dims(x * x, 1), [size, *[1] * others], 1, pads, count_include_pad=True)
+    base = relax.op.squeeze(means, 1) * node.number(node.get("alpha", 1e-4)) + node.number(
+        node.get("bias", 1)
+    )
+    return x / relax.op.power(base, node.number(node.get("beta", 0.75)))

@@ -8,14 +8,30 @@ from tvm import relax
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
 
-_FOLDS = {"Sum": relax.op.add, "Mean": relax.op.add, "Max": relax.op.maximum, "Min": relax.op.minimum}
+
+@converts("Sum", "Mean")
+def _sum(node: Node) -> Expr:
+    count = len(node.inputs)
+    total = reduce(relax.op.add, (node[position] for position in range(count)))
+    return relax.op.divide(total, node.number(count)) if node.proto.op_type == "Mean" else total
 
 
-@converts(*_FOLDS)
-def _fold(node: Node) -> Expr:
-    count, operator = len(node.inputs), node.proto.op_type
-    result = reduce(_FOLDS[operator], (node[position] for position in range(count)))
-    return relax.op.divide(result, relax.const(count, dtype(node[0]))) if operator == "Mean" else result
+@converts("Max", "Min")
+def _extreme(node: Node) -> Expr:
+    """`maximum` and `minimum` pass on a NaN only in their first operand."""
+    operator = relax.op.maximum if node.proto.op_type == "Max" else relax.op.minimum
+
+    def is_number(position: int) -> bool:
+        value = node.inputs[position]
+        return "float" not in dtype(value) or (isinstance(value, np.ndarray) and not np.isnan(value).any())
+
+    first, *others = sorted(range(len(node.inputs)), key=is_number)
+    result = node[first]
+    for position in others:
+        result = operator(result, node[position])
+        if not is_number(position):
+            result = relax.op.where(relax.op.isnan(node[position]), node[position], result)
+    return result
 
 
 @converts("Clip")
@@ -31,13 +47,48 @@ def _clip(node: Node) -> Expr:
 
 @converts("Pow")
 def _power(node: Node) -> Expr:
-    exponent = node.inputs[1].astype(dtype(node[0])) if isinstance(node.inputs[1], np.ndarray) else None
+    exponent, kind = node.inputs[1], dtype(node[0])
+    known = isinstance(exponent, np.ndarray)
+    if "int" in kind and "float" in dtype(exponent) and not (known and (exponent % 1 == 0).all()):
+        return relax.op.astype(relax.op.power(*(relax.op.astype(node[n], "float64") for n in (0, 1))), kind)
     return relax.op.power(
-        node[0],
-        relax.op.astype(node[1], dtype(node[0]))
-        if exponent is None
-        else relax.const(exponent, exponent.dtype.name),
+        node[0], relax.const(exponent.astype(kind), kind) if known else relax.op.astype(node[1], kind)
     )
+
+
+@converts("Elu", "Selu")
+def _exponential_unit(node: Node) -> Expr:
+    x, scaled = node[0], node.proto.op_type == "Selu"
+    alpha = node.get("alpha", 1.6732631921768188 if scaled else 1.0)
+    result = node.number(-alpha) * relax.op.nn.relu(node.number(1) - relax.op.exp(x)) + relax.op.nn.relu(x)
+    return node.number(node.get("gamma", 1.0507010221481323)) * result if scaled else result
+
+
+@converts("ThresholdedRelu")
+def _thresholded(node: Node) -> Expr:
+    return relax.op.where(node[0] > node.number(node.get("alpha", 1)), node[0], node.number(0))
+
+
+@converts("Shrink")
+def _shrink(node: Node) -> Expr:
+    kind = dtype(node[0]) if "float" in dtype(node[0]) else "float64"
+    x, limit, bias = (
+        relax.op.astype(node[0], kind),
+        node.get("lambd", 0.5),
+        relax.const(node.get("bias", 0), kind),
+    )
+    above = relax.op.where(x > relax.const(limit, kind), x - bias, relax.const(0, kind))
+    return relax.op.astype(relax.op.where(x < relax.const(-limit, kind), x + bias, above), dtype(node[0]))
+
+
+@converts("BitShift")
+def _shift(node: Node) -> Expr:
+    """A shift by less than 0, or by the type's width or more, leaves only what the sign would fill in."""
+    x, amount, zero = node[0], node[1], node.number(0)
+    last, left = node.number(8 * np.dtype(dtype(x)).itemsize - 1), node.get("direction") == "LEFT"
+    inside = node.emit(relax.op.logical_and(amount >= zero, amount <= last))
+    shifted = (relax.op.left_shift if left else relax.op.right_shift)(x, relax.op.where(inside, amount, last))
+    return relax.op.where(inside, shifted, zero) if left or dtype(x).startswith("u") else shifted
 
 
 @converts("PRelu")
@@ -81,11 +132,9 @@ def _is_infinite(node: Node) -> Expr:
 
 @converts("Mod")
 def _remainder(node: Node) -> Expr:
-    """Of integers. It has the divisor's sign, unless `fmod`."""
+    """It has the divisor's sign, unless `fmod`."""
     x, y, zero = node[0], node[1], node.number(0)
-    if "float" in dtype(x):
-        return None
-    rest = node.emit(x - x / y * y)
+    rest = node.emit(relax.op.mod(x, y) if "float" in dtype(x) else x - x / y * y)
     opposed = relax.op.not_equal(relax.op.less(rest, zero), relax.op.less(y, zero))
     wraps = relax.op.logical_and(relax.op.not_equal(rest, zero), opposed)
     return rest if node.get("fmod") else relax.op.where(wraps, rest + y, rest)
@@ -101,6 +150,7 @@ def _triangle(node: Node) -> Expr:
 
 
 @converts("Dropout")
-def _dropout(node: Node) -> None:
+def _dropout(node: Node) -> list[Expr]:
     if node.known(2) and node.known(1, 0.5):
         raise CompileError("it is in training mode. Export the model in eval mode.")
+    return [node.inputs[0], np.ones(shape(node[0]), "bool")]

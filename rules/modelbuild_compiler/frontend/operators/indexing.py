@@ -9,6 +9,35 @@ from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
 
 
+@converts("Slice")
+def _slice(node: Node) -> list[Expr]:
+    """As in Python, except that going backwards, a start before the first element is the first element."""
+    x, sizes = node.inputs[0], shape(node.inputs[0])
+    starts, stops = node.known(1, node.get("starts")), node.known(2, node.get("ends"))
+    axes, steps = node.known(3, node.get("axes", range(len(starts)))), node.known(4, [1] * len(starts))
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        size = sizes[axis]
+        kept = range(size)[max(start, -size) : stop : step]
+        if isinstance(x, np.ndarray):
+            x = np.take(x, np.array(kept, "int64"), axis)
+        else:
+            end = kept.stop if kept.stop >= 0 else -size - 1
+            x = relax.op.strided_slice(
+                x, [axis % len(sizes)], [kept.start], [end], [max(-size, min(step, size))]
+            )
+    return [x]
+
+
+@converts("TopK")
+def _top_k(node: Node) -> Expr:
+    """Sorted results serve where any order would."""
+    count, sizes, axis = node.scalar(1, node.get("k")), list(shape(node[0])), node.get("axis", -1)
+    if not count:
+        sizes[axis] = 0
+        return [np.empty(sizes, dtype(node[0])), np.empty(sizes, "int64")]
+    return relax.op.topk(node[0], count, axis, "both", bool(node.get("largest", 1)), "int64")
+
+
 @converts("Gather")
 def _gather(node: Node) -> Expr:
     """A known, single index is left as it is, so that it becomes a view."""
@@ -41,8 +70,10 @@ def _gather_nd(node: Node) -> Expr:
     return relax.op.take(merged, flat, 0)
 
 
-@converts("ScatterElements")
+@converts("Scatter", "ScatterElements")
 def _scatter_elements(node: Node) -> Expr:
+    if 0 in shape(node[2]):
+        return node[0]
     axis = node.get("axis", 0) % len(shape(node[0]))
     return relax.op.scatter_elements(
         node[0], _from_start(node[1], shape(node[0])[axis]), node[2], axis, _update(node)
@@ -51,8 +82,22 @@ def _scatter_elements(node: Node) -> Expr:
 
 @converts("ScatterND")
 def _scatter_nd(node: Node) -> Expr:
+    if 0 in shape(node[2]):
+        return node[0]
     indices = _from_start(node[1], shape(node[0])[: shape(node[1])[-1]])
     return relax.op.scatter_nd(node[0], indices, node[2], _update(node))
+
+
+@converts("MaxUnpool")
+def _unpool(node: Node) -> Expr:
+    sizes, kernel = shape(node[0]), node.get("kernel_shape")
+    strides, pads = node.get("strides") or [1] * len(kernel), node.get("pads") or [0] * 2 * len(kernel)
+    columns = zip(sizes[2:], kernel, strides, pads[: len(kernel)], pads[len(kernel) :], strict=True)
+    space = [(n - 1) * stride + k - before - after for n, k, stride, before, after in columns]
+    whole = node.known(2, [*sizes[:2], *space])
+    places, values = (relax.op.reshape(node[n], [-1]) for n in (1, 0))
+    zeros = relax.op.broadcast_to(node.number(0), [prod(whole)])
+    return relax.op.reshape(relax.op.scatter_elements(zeros, _from_start(places, prod(whole)), values), whole)
 
 
 def _update(node: Node) -> str:
@@ -84,7 +129,7 @@ def _one_hot(node: Node) -> Expr:
     matches = (
         relax.op.equal(indices, relax.const(numbers, "int64")) for numbers in (classes, classes - depth)
     )
-    off, on = (relax.const(value, dtype(node[2])) for value in node.known(2))
+    off, on = (relax.op.take(node[2], relax.const(position, "int64"), 0) for position in (0, 1))
     return relax.op.where(relax.op.logical_or(*matches), on, off)
 
 

@@ -52,14 +52,16 @@ def _resize(node: Node) -> Expr:
     scales = scales or [count / sizes[axis] for axis, count in zip(axes, counts, strict=True)]
     for axis, count, scale in reversed(list(zip(axes, counts, scales, strict=True))):
         if count != sizes[axis] or scale != 1:
-            x = _resample(node, x, axis, sizes, _centres(node, sizes[axis], count, np.float32(scale)), scale)
+            x = _resample(node, x, axis, sizes, _centres(node, sizes[axis], count, scale), scale)
     return x
 
 
-def _centres(node: Node, size: int, count: int, scale: np.float32) -> np.ndarray:
-    """Where each result lies in the input. In float32, as ONNX Runtime has it: `nearest` rounds this."""
+def _centres(node: Node, size: int, count: int, factor: float) -> np.ndarray:
+    """Where each result lies in the input. `nearest` rounds this, so it is in ONNX Runtime's float32."""
     mode = node.get("coordinate_transformation_mode", "half_pixel" if node.opset > 10 else "asymmetric")
-    results = np.arange(count, dtype="float32")
+    precise = dtype(node[0]) == "float64" and node.get("mode", "nearest") != "nearest"
+    results = np.arange(count, dtype="float64" if precise else "float32")
+    scale = results.dtype.type(factor)
     if mode == "asymmetric":
         return results / scale
     if mode == "align_corners":
@@ -96,7 +98,8 @@ def _resample(
     x, total = node.emit(x), None
     for indices, factors in zip(np.clip(sources, 0, last).T, weights.T, strict=True):
         term = relax.op.multiply(
-            _take(x, indices, axis), relax.const(factors.reshape(-1, *[1] * (len(sizes) - 1 - axis)).copy())
+            _take(x, indices, axis),
+            relax.const(factors.reshape(-1, *[1] * (len(sizes) - 1 - axis)).copy(), dtype(node[0])),
         )
         total = term if total is None else relax.op.add(total, term)
     return total
