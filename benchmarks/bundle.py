@@ -16,8 +16,9 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from modelbuild.runtime.api import read_manifest
 from modelbuild_rules.shared.toolchain.program import emulator_command
+
+from modelbuild.runtime.api import read_manifest
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 DEVICES = ("raspberry-pi-5", "x86-64-v3")

@@ -11,9 +11,8 @@ from modelbuild.runtime import gpu, processor
 
 if TYPE_CHECKING:
     from modelbuild.runtime.device import HOST, OLDEST_GLIBC, Device
-    from modelbuild.runtime.machine import TVM_VERSION, initialization
+    from modelbuild.runtime.instructions import INSTRUCTION_SETS, required_bits
     from modelbuild.runtime.manifest import (
-        LIBRARY_FILE,
         MANIFEST_FILE,
         PARAMETERS_FILE,
         Manifest,
@@ -22,17 +21,28 @@ if TYPE_CHECKING:
     )
     from modelbuild.runtime.signature import Tensor
     from modelbuild.runtime.torchless import without_torch
-    from modelbuild.runtime.triples import ARM_LINUX, TRIPLES, X86_LINUX, Triple, find_triple, linux_on
+    from modelbuild.runtime.triples import (
+        ARM_LINUX,
+        LIBRARY_FILES,
+        STATIC_FILE,
+        TRIPLES,
+        X86_LINUX,
+        Triple,
+        find_triple,
+        linux_on,
+    )
+    from modelbuild.runtime.virtual_machine import initialization
 
 __all__ = [
     "ARM_LINUX",
     "HOST",
-    "LIBRARY_FILE",
+    "INSTRUCTION_SETS",
+    "LIBRARY_FILES",
     "MANIFEST_FILE",
     "OLDEST_GLIBC",
     "PARAMETERS_FILE",
+    "STATIC_FILE",
     "TRIPLES",
-    "TVM_VERSION",
     "X86_LINUX",
     "Device",
     "Manifest",
@@ -45,10 +55,11 @@ __all__ = [
     "linux_on",
     "processor",
     "read_manifest",
+    "required_bits",
     "without_torch",
 ]
 
-_LIGHTEST_FIRST = ("triples", "torchless", "device", "manifest", "machine")
+_LIGHTEST_FIRST = ("triples", "instructions", "torchless", "device", "manifest", "virtual_machine")
 
 
 def __getattr__(name: str) -> Any:

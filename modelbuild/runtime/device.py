@@ -1,8 +1,10 @@
 """A device: the one description of what a library is for, from the build file to manifest.json."""
 
+import sys
 from dataclasses import dataclass
 
 from modelbuild.runtime import gpu, processor
+from modelbuild.runtime.triples import TRIPLES, Triple, linux_on
 
 #: The name of the device that is whichever machine builds for it.
 HOST = "host"
@@ -26,7 +28,7 @@ class Device:
     features: tuple[str, ...] = ()
     cores: int = 4
     glibc: str = OLDEST_GLIBC
-    #: What a processor must have to run the library, from `processor.INSTRUCTION_SETS`.
+    #: What a processor must have to run the library, from `INSTRUCTION_SETS`.
     instruction_sets: tuple[str, ...] = ()
     #: The GPU's architecture, such as `sm_80`.
     cuda: str | None = None
@@ -36,18 +38,23 @@ class Device:
         return self.name == HOST
 
     @property
-    def architecture(self) -> str:
-        return self.triple.partition("-")[0] or processor.architecture()
+    def target(self) -> Triple:
+        return TRIPLES[self.triple] if self.triple else linux_on(processor.architecture())
 
     @property
-    def is_foreign(self) -> bool:
-        """Whether its architecture is not this machine's."""
-        return self.architecture != processor.architecture()
+    def architecture(self) -> str:
+        return self.target.architecture
 
     def obstacle(self) -> str | None:
-        """Why this machine cannot run the device's code, if it cannot."""
-        if self.is_foreign:
+        """Why this process cannot run the device's code, if it cannot."""
+        if self.architecture != processor.architecture():
             return f"it is for {self.architecture}, and this machine is {processor.architecture()}"
-        if lacking := sorted(set(self.instruction_sets) - processor.features()):
+        if self.target.system != processor.system():
+            return f"it is for {self.target.system}, and this machine runs {processor.system()}"
+        if lacking := self.lacking_instructions():
             return f"this machine's processor lacks {', '.join(lacking)}"
         return gpu.obstacle(self.cuda) if self.cuda else None
+
+    def lacking_instructions(self) -> list[str]:
+        """Outside Linux this is left to the library, which checks for itself."""
+        return sorted(set(self.instruction_sets) - processor.features()) if sys.platform == "linux" else []

@@ -1,16 +1,18 @@
 """manifest.json: what a library takes, gives and holds, and the machine that it is for."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from modelbuild.runtime.device import Device
 from modelbuild.runtime.signature import ModelError, Tensor
+from modelbuild.runtime.triples import STATIC_FILE, TRIPLES
 
-VERSION = 1
+#: Version 1 lacks `symbol`, `link` and `arena_bytes`, and its libraries run only in TVM.
+VERSION = 2
 MANIFEST_FILE = "manifest.json"
-LIBRARY_FILE = "model.so"
 PARAMETERS_FILE = "params.safetensors"
 
 _FORMAT = "modelbuild.library"
@@ -31,18 +33,41 @@ class Manifest:
     kernels: int
     kernels_tuned: int
     library_bytes: int
-    #: The version of TVM whose runtime loads the library.
+    #: The version of TVM that made it, and whose virtual machine can run it.
     tvm: str
     #: How a CUDA library holds its kernels: as `source`, which is compiled at loading, rather than a cubin.
     gpu_code: str | None = None
+    #: The prefix of its C names. Without one it has no C interface, and needs TVM's runtime.
+    symbol: str | None = None
+    #: `shared` or `static`.
+    link: str = "shared"
+    arena_bytes: int | None = None
 
     @property
     def separate(self) -> bool:
         return self.params == "separate"
 
     @property
+    def static(self) -> bool:
+        return self.link == "static"
+
+    @property
+    def library_file(self) -> str:
+        return STATIC_FILE if self.static else self.device.target.library
+
+    @property
+    def header_file(self) -> str:
+        return f"{self.symbol}.h"
+
+    @property
+    def weighed_files(self) -> list[str]:
+        """Those that count as the library's size."""
+        return [self.library_file, *([PARAMETERS_FILE] if self.separate else [])]
+
+    @property
     def files(self) -> list[str]:
-        return [LIBRARY_FILE, MANIFEST_FILE, *([PARAMETERS_FILE] if self.separate else [])]
+        companions = () if self.static else self.device.target.companions
+        return [*self.weighed_files, MANIFEST_FILE, *([self.header_file, *companions] if self.symbol else [])]
 
     def write(self, folder: Path) -> None:
         document = {"format": _FORMAT, "version": VERSION, **asdict(self)}
@@ -62,7 +87,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         document = json.loads(path.read_bytes())
         kind, version = document.pop("format"), document.pop("version")
-        manifest = _parse(document) if (kind, version) == (_FORMAT, VERSION) else None
+        manifest = _parse(document) if kind == _FORMAT and version in (1, VERSION) else None
     except OSError as error:
         raise ModelError(
             f"cannot read {path}: {error.strerror}. Give the output folder of a tvm_library target."
@@ -71,7 +96,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise ModelError(f"{path} is damaged, or is not a library's manifest ({error!r})") from None
     if manifest is None:
         raise ModelError(
-            f"{path} is version {version} of '{kind}', and this modelbuild reads version {VERSION} of "
+            f"{path} is version {version} of '{kind}', and this modelbuild reads up to version {VERSION} of "
             f"'{_FORMAT}'. Load it with the modelbuild that built it."
         )
     return manifest
@@ -83,4 +108,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
     device: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in document["device"].items()
     }
-    return Manifest(**{**document, "device": Device(**device)})
+    manifest = Manifest(**{**document, "device": Device(**device)})
+    if manifest.device.triple not in TRIPLES or not re.fullmatch(r"\w+", manifest.symbol or "_", re.ASCII):
+        raise ValueError("its triple or symbol is not valid")
+    return manifest

@@ -2,40 +2,70 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
-from safetensors import SafetensorError, safe_open
 
-from modelbuild.runtime import machine
-from modelbuild.runtime.manifest import LIBRARY_FILE, PARAMETERS_FILE, Manifest, read_manifest
+from modelbuild.runtime import processor
+from modelbuild.runtime.manifest import PARAMETERS_FILE, Manifest, read_manifest
+from modelbuild.runtime.native import NativeLibrary
+from modelbuild.runtime.parameters import ParameterFile
 from modelbuild.runtime.signature import ModelError, Tensor, bind, refuse_unknown
+from modelbuild.runtime.triples import LIBRARY_FILES
+
+
+class Backend(Protocol):
+    def open(self, parameters: ParameterFile | None) -> None:
+        """Gets ready to run, with these separate parameters. After an error, nothing has changed."""
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> "Model":
-    """Loads the output folder of a `tvm_library` target, or the `model.so` in one.
+    """Loads the output folder of a `tvm_library` target, or the library in one.
 
     The model runs on every core that this process may use, or on `threads` of them.
     """
-    folder = Path(path).parent if Path(path).name == LIBRARY_FILE else Path(path)
+    folder = Path(path).parent if Path(path).name in LIBRARY_FILES else Path(path)
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise ModelError(f"threads must be a whole number, at least 1, but is {threads!r}")
     manifest = read_manifest(folder)
-    library = folder / LIBRARY_FILE
+    library = folder / manifest.library_file
     if obstacle := manifest.device.obstacle():
         raise ModelError(
             f"{library} was built for the device '{manifest.device.name}' and cannot run here: {obstacle}. "
             'Build it with device = "host" to run it on this machine.'
         )
-    if manifest.tvm != machine.TVM_VERSION:
-        raise ModelError(f"{library} needs apache-tvm {manifest.tvm}, but {machine.TVM_VERSION} is installed")
+    if manifest.static:
+        raise ModelError(
+            f'{library} is for linking into a program. For Python, build it with link = "shared".'
+        )
     # Loading a library that was cut short would kill the process.
     if not library.is_file() or library.stat().st_size != manifest.library_bytes:
         raise ModelError(f"{library} is missing, cut short or from another build. Build or copy it again.")
-    return Model(folder, manifest, threads or machine.default_threads())
+    return Model(folder, manifest, threads or _default_threads())
+
+
+def _default_threads() -> int:
+    for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
+        if os.environ.get(name, "").isdecimal():
+            return max(1, int(os.environ[name]))
+    return processor.cores()
+
+
+def _backend(library: Path, manifest: Manifest, threads: int) -> Backend:
+    if manifest.symbol:
+        return NativeLibrary(library, manifest, threads)
+    try:
+        from modelbuild.runtime.virtual_machine import VirtualMachine
+    except ImportError as error:
+        raise ModelError(
+            f"{library} needs apache-tvm {manifest.tvm}, which cannot be imported: {error}"
+        ) from None
+    return VirtualMachine(library, manifest, threads)
 
 
 class Model:
@@ -44,14 +74,13 @@ class Model:
     def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         self._manifest = manifest
         self._lock = threading.Lock()
-        self._machine = machine.VirtualMachine(folder / LIBRARY_FILE, threads, bool(manifest.device.cuda))
-        self._inputs = [self._machine.allocate(tensor) for tensor in manifest.inputs]
         self._declared = {tensor.name: tensor for tensor in manifest.parameters}
+        self._backend = _backend(folder / manifest.library_file, manifest, threads)
         #: Folding mixes parameters, so setting one needs the others as they were given.
-        self._parameters: dict[str, Any] = {}
-        self._transformed: list[Any] = []
-        if manifest.separate:
-            self._transform(self._read_parameters(folder / PARAMETERS_FILE))
+        self._parameters = (
+            ParameterFile.read(folder / PARAMETERS_FILE, self._declared) if manifest.separate else None
+        )
+        self._backend.open(self._parameters)
 
     @property
     def input_names(self) -> list[str]:
@@ -64,7 +93,7 @@ class Model:
     @property
     def param_names(self) -> list[str]:
         """The names that `set_params` takes: none when the parameters are embedded."""
-        return list(self._parameters)
+        return list(self._declared) if self._parameters else []
 
     def __call__(self, /, *positional: ArrayLike, **named: ArrayLike) -> dict[str, np.ndarray]:
         """Runs the model. Give a name that is no Python identifier as `model(**{"input.0": x})`."""
@@ -73,15 +102,11 @@ class Model:
             tensor.accept(value, "input") for tensor, value in zip(self._manifest.inputs, values, strict=True)
         ]
         with self._lock:
-            for target, array in zip(self._inputs, arrays, strict=True):
-                machine.write(target, array)
-            results = self._machine.call("main", self._inputs + self._transformed)
-            pairs = zip(self._manifest.outputs, results, strict=True)
-            return {tensor.name: machine.read(result, tensor) for tensor, result in pairs}
+            return dict(zip(self.output_names, self._backend.run(arrays), strict=True))
 
     def set_params(self, values: Mapping[str, ArrayLike]) -> None:
         """Replaces some or all parameters, by state_dict name. After an error, nothing has changed."""
-        if not self._manifest.separate:
+        if not self._parameters:
             raise ModelError(
                 "this library's parameters are embedded in its code and cannot be set. "
                 'Build it with params = "separate".'
@@ -93,32 +118,20 @@ class Model:
                 raise ModelError(f"'{constant.name}' is a constant of the graph: changing it needs a rebuild")
         values = {name: value for name, value in values.items() if not self._is_batch_counter(name)}
         refuse_unknown(values, self._declared, "parameter")
-        replaced = {name: self._upload(name, value) for name, value in values.items()}
+        replaced = {name: _accepted(value, self._declared[name]) for name, value in values.items()}
         with self._lock:
-            self._transform(self._parameters | replaced)
+            parameters = self._parameters.with_values(replaced)
+            self._backend.open(parameters)
+            self._parameters = parameters
 
     def _is_batch_counter(self, name: str) -> bool:
         """A batch norm's counter is in every state_dict, and inference does not read it in PyTorch either."""
         layer = str(name).removesuffix("num_batches_tracked")
         return layer != name and f"{layer}running_mean" in self._declared
 
-    def _upload(self, name: str, value: ArrayLike) -> Any:
-        array = self._declared[name].accept(_narrowed(value, self._declared[name]), "parameter")
-        target = self._machine.allocate(self._declared[name])
-        machine.write(target, array)
-        return target
 
-    def _read_parameters(self, path: Path) -> dict[str, Any]:
-        try:
-            with safe_open(path, "numpy") as file:
-                refuse_unknown(file.keys(), self._declared, "parameter")
-                return {name: self._upload(name, file.get_tensor(name)) for name in self._declared}
-        except (OSError, SafetensorError, ModelError) as error:
-            raise ModelError(f"{path} does not hold this library's parameters: {error}") from None
-
-    def _transform(self, parameters: dict[str, Any]) -> None:
-        self._transformed = self._machine.call("transform_params", list(parameters.values()))
-        self._parameters = parameters
+def _accepted(value: ArrayLike, parameter: Tensor) -> np.ndarray:
+    return parameter.accept(_narrowed(value, parameter), "parameter")
 
 
 def _narrowed(value: ArrayLike, parameter: Tensor) -> np.ndarray:

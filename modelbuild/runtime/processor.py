@@ -1,40 +1,33 @@
 """This machine's processor: its architecture, instruction sets and usable cores. Standard library only."""
 
 import os
+import sys
 
 from modelbuild.runtime.cgroups import cpu_quota
+from modelbuild.runtime.instructions import INSTRUCTION_SETS
 
-#: The instruction sets that generated code may use, by LLVM's name, each with its flag in /proc/cpuinfo.
-INSTRUCTION_SETS = {
-    "x86_64": {
-        **{
-            name: name for name in ("ssse3", "sse4a", "popcnt", "movbe", "bmi2", "f16c", "fma", "fma4", "xop")
-        },
-        **{name: name for name in ("avx", "avx2", "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")},
-        **{name: name for name in ("avx512ifma", "avx512vbmi", "gfni")},
-        **{f"avx512{name}": f"avx512_{name}" for name in ("vnni", "bf16", "fp16", "vbmi2", "bitalg")},
-        "avx512vpopcntdq": "avx512_vpopcntdq",
-        "avxvnni": "avx_vnni",
-        "sse3": "pni",
-        "sse4.1": "sse4_1",
-        "sse4.2": "sse4_2",
-        "bmi": "bmi1",
-        "lzcnt": "abm",
-    },
-    "aarch64": {
-        **{name: name for name in ("i8mm", "bf16", "sha3", "sve", "sve2", "sme")},
-        "neon": "asimd",
-        "dotprod": "asimddp",
-        "fullfp16": "asimdhp",
-        "fp16fml": "asimdfhm",
-        "rdm": "asimdrdm",
-        "lse": "atomics",
-    },
-}
+#: Other names for the architectures of `triples`.
+_SYNONYMS = {"amd64": "x86_64", "arm64": "aarch64", "armv7l": "armv7", "armv8l": "armv7"}
 
 
 def architecture() -> str:
-    return os.uname().machine
+    """That of this process, which on ARM may be narrower than the kernel's."""
+    name = os.uname().machine if hasattr(os, "uname") else os.environ.get("PROCESSOR_ARCHITECTURE", "")
+    name = _SYNONYMS.get(name.lower(), name)
+    return "armv7" if name == "aarch64" and sys.maxsize < 2**32 else name
+
+
+def system() -> str:
+    """As `Triple.system` names it."""
+    if hasattr(sys, "getandroidapilevel"):
+        return "Android"
+    if sys.platform == "linux":
+        try:
+            os.confstr("CS_GNU_LIBC_VERSION")
+        except (OSError, ValueError):
+            return "Linux with musl"
+        return "Linux"
+    return {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
 
 
 def _first_cpu() -> dict[str, str]:
@@ -55,10 +48,10 @@ def model() -> str:
 
 
 def features() -> set[str]:
-    """The members of `INSTRUCTION_SETS` that this processor has."""
+    """The members of `INSTRUCTION_SETS` that this processor has. Only Linux tells."""
     cpu = _first_cpu()
     flags = set(cpu.get("flags", cpu.get("Features", "")).split())
-    return {name for name, flag in INSTRUCTION_SETS.get(architecture(), {}).items() if flag in flags}
+    return {name for name, (flag, *_) in INSTRUCTION_SETS.get(architecture(), {}).items() if flag in flags}
 
 
 def cores() -> int:

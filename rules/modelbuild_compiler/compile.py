@@ -1,4 +1,4 @@
-"""The compiler's entry point: an ONNX graph becomes a Relax VM executable."""
+"""The compiler's entry point: an ONNX graph becomes the code of a library."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,13 +8,14 @@ import numpy as np
 import onnx
 import tvm
 from tvm import IRModule, relax
-from tvm.target import Target
 
-from modelbuild_compiler.emit.executable import Emitter
+from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
+from modelbuild_compiler.emit.library import LibraryCode
+from modelbuild_compiler.emit.plan import Plan
+from modelbuild_compiler.emit.tables import Declarations
 from modelbuild_compiler.frontend.importer import ImportedModel, import_model
 from modelbuild_compiler.frontend.interface import TensorSpec
 from modelbuild_compiler.ir.kernel import FallbackKernel
-from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.lowering.module import lower
 from modelbuild_compiler.schedule.context import by_rule, work
 from modelbuild_compiler.schedule.fallback import iterations
@@ -22,19 +23,18 @@ from modelbuild_compiler.schedule.records import TuningResults, applicable
 from modelbuild_compiler.schedule.rules import append_scheduled
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
-from modelbuild_compiler.target.processor import Processor, processor_of
+from modelbuild_compiler.target.processor import processor_of
 from modelbuild_compiler.tunable import kernels_of
 
 #: An operator with no rule matters if it may take this share of the time, and this many iterations.
 _SLOW_SHARE = 0.2
 _SLOW_ITERATIONS = 100_000
-#: Parameters are transformed once, so compiling that quickly matters more than running it quickly.
-_ANY_HOST = Processor(16, 16, 1, "", 0)
 
 
 @dataclass(frozen=True)
 class CompiledModel:
-    executable: relax.VMExecutable
+    #: For a GPU it is an executable of TVM's virtual machine.
+    code: LibraryCode | relax.VMExecutable
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     parameters: list[TensorSpec]
@@ -50,6 +50,7 @@ def compile_model(
     dims: Mapping[str, int],
     params: Mapping[str, np.ndarray] | None = None,
     schedules: TuningResults | None = None,
+    symbol: str = DEFAULT_SYMBOL,
 ) -> CompiledModel:
     """Compile the `graph` of a `SplitModel`, embedding `params` if they are given."""
     model = import_model(graph, dims, bool(machine.cuda_arch))
@@ -59,17 +60,21 @@ def compile_model(
 
         compiled = compile_gpu(_with_parameters(model, arrays), machine, schedules)
     else:
-        compiled = _compile_cpu(model.module, machine, arrays, schedules or {})
-    executable, kernels, tuned, warnings = compiled
+        compiled = _compile_cpu(model, machine, arrays, schedules or {}, symbol)
+    code, kernels, tuned, warnings = compiled
     signature = model.inputs, model.outputs, model.parameters, model.constants
-    return CompiledModel(executable, *signature, kernels, tuned, warnings)
+    return CompiledModel(code, *signature, kernels, tuned, warnings)
 
 
 def _compile_cpu(
-    module: IRModule, machine: Machine, arrays: list[np.ndarray] | None, schedules: TuningResults
-) -> tuple[relax.VMExecutable, int, int, list[str]]:
+    model: ImportedModel,
+    machine: Machine,
+    arrays: list[np.ndarray] | None,
+    schedules: TuningResults,
+    symbol: str,
+) -> tuple[LibraryCode, int, int, list[str]]:
     processor = processor_of(machine)
-    program = lower(module, processor)
+    program = lower(model.module, processor)
     kernels = kernels_of(program, machine)
     fallback = [k for k in program.kernels if isinstance(k, FallbackKernel) and not k.writes[0].static]
     recorded, warnings = applicable(kernels, schedules)
@@ -84,11 +89,12 @@ def _compile_cpu(
         else:
             append_scheduled(program, kernel, processor, choosers.get(kernel.anonymous(), by_rule))
 
-    emitter = Emitter(program, processor)
-    if arrays is None:
-        emitter.add_transform()
-    emitter.add_main(None if arrays is None else _transform_here(program, arrays))
-    return emitter.build(cpu_target(machine)), len(kernels) + len(fallback), len(choosers), warnings
+    plan = Plan(program, processor, cpu_target(machine), symbol, separate=arrays is None)
+    embedded = (
+        None if arrays is None else dict(zip((v.buffer for v in program.parameters), arrays, strict=True))
+    )
+    code = LibraryCode(plan, Declarations(model.inputs, model.outputs, model.parameters), embedded)
+    return code, len(kernels) + len(fallback), len(choosers), warnings
 
 
 def _slow_operators(fallback: list[FallbackKernel], vector_work: int) -> list[str]:
@@ -101,16 +107,6 @@ def _slow_operators(fallback: list[FallbackKernel], vector_work: int) -> list[st
         for name, count in counts.most_common()
         if count >= max(_SLOW_ITERATIONS, _SLOW_SHARE * total)
     ]
-
-
-def _transform_here(program: Program, arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """Runs `transform_params` on this machine, with baseline instructions so that every machine agrees."""
-    emitter = Emitter(program, _ANY_HOST)
-    if not emitter.transformed:
-        return []
-    emitter.add_transform()
-    machine = relax.VirtualMachine(emitter.build(Target({"kind": "llvm", "opt-level": 1})), tvm.cpu())
-    return [tensor.numpy() for tensor in machine["transform_params"](*map(tvm.runtime.tensor, arrays))]
 
 
 def _with_parameters(model: ImportedModel, arrays: list[np.ndarray] | None) -> IRModule:

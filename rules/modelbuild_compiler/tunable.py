@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax
 
 from modelbuild_compiler.codegen.digest import code_digest
 from modelbuild_compiler.codegen.function import write_function
-from modelbuild_compiler.emit.executable import Emitter
+from modelbuild_compiler.emit.library import LibraryCode
+from modelbuild_compiler.emit.plan import Plan
+from modelbuild_compiler.emit.tables import Declarations
 from modelbuild_compiler.frontend.importer import import_model
+from modelbuild_compiler.frontend.interface import TensorSpec
 from modelbuild_compiler.ir.identity import from_json, kernel_id, kind_of, to_json
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.ir.program import Program
@@ -86,12 +88,14 @@ class TunableKernel:
     def rule_code(self) -> str:
         return self.code(self.decide(by_rule))
 
-    def compile(self, decisions: Mapping[str, int]) -> relax.VMExecutable:
+    def compile(self, decisions: Mapping[str, int]) -> LibraryCode:
         """A library with `transform_params` and `main`, like a model with separate parameters."""
-        emitter = Emitter(self._program(self.chooser(decisions)), self._processor)
-        emitter.add_transform()
-        emitter.add_main()
-        return emitter.build(cpu_target(self.machine))
+        program = self._program(self.chooser(decisions))
+        plan = Plan(program, self._processor, cpu_target(self.machine), "kernel", separate=True)
+        sides = (program.inputs, program.outputs, program.parameters)
+        return LibraryCode(
+            plan, Declarations(*([TensorSpec("", v.shape, v.dtype) for v in side] for side in sides))
+        )
 
     def sample(self, seed: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Inputs and parameters for that library. They are the same whatever the decisions."""

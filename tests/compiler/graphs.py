@@ -12,9 +12,8 @@ from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.libraries.parts import write_parameters
-from modelbuild_rules.shared.toolchain import emulator
 from modelbuild_rules.tvm_library.compiling import Recipe
-from modelbuild_rules.tvm_library.execution import runner_for
+from modelbuild_rules.tvm_library.execution import runner_for, unrunnable
 
 with without_torch():
     from modelbuild_rules.shared.devices.resolve import resolve_device
@@ -122,7 +121,7 @@ class Graph:
     def run(self, folder, device="host"):
         """The outputs of the library that `build` wrote, under emulation if need be."""
         target = platform(device)
-        require(not target.obstacle() or emulator.find(target.architecture), f"qemu-{target.architecture}")
+        require(not unrunnable(target), str(unrunnable(target)))
         return runner_for(target, None).run(folder, [self.feed])[0]
 
     def verify(self, folder, device="host", expected=None, **options):

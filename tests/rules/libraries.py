@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from harness import require
+from modelbuild.runtime.api import ARM_LINUX
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.toolchain import emulator
@@ -16,7 +17,7 @@ FLOAT = onnx.TensorProto.FLOAT
 
 
 def require_emulator(needed=True):
-    require(not needed or emulator.find("aarch64"), "qemu-user and the arm64 cross libraries")
+    require(not needed or emulator.find(ARM_LINUX), "qemu-user and the arm64 cross libraries")
 
 
 def model_of(nodes, inputs, outputs, weights):

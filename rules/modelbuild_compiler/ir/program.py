@@ -157,7 +157,11 @@ class Program:
 
     def output(self, view: View) -> None:
         """Declares a result of the model. It gets storage of its own, which every inference fills anew."""
-        if view.buffer.static or not view.is_dense() or any(view.buffer == v.buffer for v in self.inputs):
+        if (
+            view.buffer.static
+            or not view.is_dense()
+            or any(view.buffer == v.buffer for v in self.inputs + self.outputs)
+        ):
             out = self.allocate(view.shape, view.dtype, static=False)
             self.kernels.append(Kernel(Pointwise(), (), self.read(view).formula(), out))
             view = out

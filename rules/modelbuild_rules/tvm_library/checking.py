@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from modelbuild.api import ActionError, Context, MachineError
-from modelbuild.runtime.api import HOST, LIBRARY_FILE, PARAMETERS_FILE, Device, Manifest, read_manifest
+from modelbuild.runtime.api import HOST, Device, Manifest, read_manifest
 from modelbuild_compiler.frontend.parameters import SplitModel, split_model
 from modelbuild_rules.shared.checks.divergence import first_divergence
 from modelbuild_rules.shared.checks.edge_cases import answered, edge_cases
@@ -24,7 +24,14 @@ from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel
 from modelbuild_rules.shared.libraries import golden
 from modelbuild_rules.shared.libraries.parts import compiler_errors, write_parameters
 from modelbuild_rules.tvm_library import speed
-from modelbuild_rules.tvm_library.execution import NATIVE, Runner, runner_for
+from modelbuild_rules.tvm_library.execution import (
+    NATIVE,
+    ON_GLIBC,
+    Runner,
+    runner_for,
+    sibling_of,
+    unrunnable,
+)
 from modelbuild_rules.tvm_library.steps import RunArguments, RunResults
 
 #: How far a self-test's outputs may be from the golden ones. A device's own libm moves the last bits.
@@ -34,8 +41,7 @@ _SELF_TEST_ERROR = {"fp64": 1e-9, "fp32": 1e-3, "fp16": 2e-2, "int8": 5e-2}
 def check(context: Context) -> None:
     args, library = RunArguments.of(context), _assembled(context)
     manifest = read_manifest(library)
-    weighed = (library / name for name in (LIBRARY_FILE, PARAMETERS_FILE) if name in manifest.files)
-    judge_size(context, sum(path.stat().st_size for path in weighed))
+    judge_size(context, sum((library / name).stat().st_size for name in manifest.weighed_files))
 
     model = OnnxModel.read(context.input("model"), unedited=True)
     signature = signature_of(model.proto).bind(args.dims)
@@ -48,19 +54,17 @@ def check(context: Context) -> None:
     tolerance = tolerance_for(model, samples, expected)
     edges = [(case, results) for case, results in edges if tolerance.is_exact or not case.is_huge]
 
-    try:
-        runner, is_stand_in = runner_for(manifest.device, args.board), False
-    except MachineError as lack:
-        context.warn(f"model.so was not run, and the same graph was checked on the host instead: {lack}")
-        runner, is_stand_in = NATIVE, True
+    runner, stand_in = _runner(context, manifest, args.board)
+    is_stand_in = stand_in is not None
+    if is_stand_in:
         with compiler_errors():
-            library = _rebuilt(context, manifest, split_model(model.folder / MODEL), on_host=True)
+            library = _rebuilt(context, manifest, split_model(model.folder / MODEL), stand_in)
     further = [case.feed for case, _ in edges] if samples.seeded else [golden_feed]
     results = runner.run(library, [*samples.feeds, *further])
     actual, rest = results[: len(samples.feeds)], results[len(samples.feeds) :]
     golden_outputs = actual[0] if samples.seeded else rest.pop()
 
-    run_graph = partial(_run_graph, context, manifest, runner, is_stand_in)
+    run_graph = partial(_run_graph, context, manifest, runner, stand_in)
     locate = partial(first_divergence, model, run=run_graph, tolerance=tolerance)
     comparison = Comparison(("ONNX Runtime", "TVM"), samples, expected, actual, tolerance, rerun_of(model))
     judge(context, comparison, locate)
@@ -95,6 +99,24 @@ def time_library(context: Context) -> None:
     judge_latency(context, lambda: speed.latency_ms(library, feed, board))
 
 
+def _runner(context: Context, manifest: Manifest, board: str | None) -> tuple[Runner, Device | None]:
+    """How the check runs the library, and the device that stands in if it cannot run that very file."""
+    device, file = manifest.device, manifest.library_file
+    if board or not (lack := unrunnable(device)):
+        runner = runner_for(device, board)
+        if runner is ON_GLIBC:
+            context.warn(
+                f"{file} was not run on Android. Its code was checked with Linux's C library instead."
+            )
+        return runner, None
+    sibling = sibling_of(device)
+    if device.cuda or unrunnable(sibling):
+        context.warn(f"{file} was not run, and the same graph was checked on the host instead: {lack}")
+        return NATIVE, Device(HOST)
+    context.warn(f"{file} was not run, and the same kernels were checked under Linux instead: {lack}")
+    return runner_for(sibling, None), sibling
+
+
 def _assembled(context: Context) -> Path:
     """One folder with the files that the target publishes."""
     folder = context.scratch / "library"
@@ -127,17 +149,17 @@ def _terms(tolerance: Tolerance, against_reference: bool, *, seeded: bool) -> go
     return golden.Terms(error, tolerance.flips, seeded)
 
 
-def _rebuilt(context: Context, like: Manifest, parts: SplitModel, *, on_host: bool) -> Path:
-    """Compiles a graph as the library was compiled, or else for this machine."""
+def _rebuilt(context: Context, like: Manifest, parts: SplitModel, stand_in: Device | None) -> Path:
+    """Compiles a graph as the library was compiled, or else for the device that stands in."""
     # Loading the compiler takes seconds, and a check that can run the library and passes never needs it.
     from modelbuild_rules.tvm_library import compiling
 
     dims = RunArguments.of(context).dims
-    if on_host:
-        host = compiling.resolve_device(Device(HOST), {"cpu": probes.host()})
-        recipe = compiling.Recipe(host, dims)
+    if stand_in and stand_in.is_host:
+        recipe = compiling.Recipe(compiling.resolve_device(stand_in, {"cpu": probes.host()}), dims)
     else:
-        recipe = compiling.Recipe(like.device, dims, compiling.given_schedules(context, like.device)[0])
+        schedules, _ = compiling.given_schedules(context, like.device)
+        recipe = compiling.Recipe(stand_in or like.device, dims, schedules)
     folder = Path(tempfile.mkdtemp(dir=context.scratch))
     recipe.build(parts.graph, None if like.separate else parts.values, folder)
     if like.separate:
@@ -146,10 +168,15 @@ def _rebuilt(context: Context, like: Manifest, parts: SplitModel, *, on_host: bo
 
 
 def _run_graph(
-    context: Context, like: Manifest, runner: Runner, on_host: bool, graph: onnx.ModelProto, feed: Feed
+    context: Context,
+    like: Manifest,
+    runner: Runner,
+    stand_in: Device | None,
+    graph: onnx.ModelProto,
+    feed: Feed,
 ) -> list[np.ndarray]:
     try:
-        library = _rebuilt(context, like, split_model(graph), on_host=on_host)
+        library = _rebuilt(context, like, split_model(graph), stand_in)
     except (
         Exception
     ) as error:  # A compiler that has just gone wrong may fail in any way on a part of the graph.

@@ -1,8 +1,8 @@
-"""The step that compiles a graph and links model.so."""
+"""The step that compiles a graph and links its library."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from modelbuild.api import ActionError, Context
-from modelbuild.runtime.api import LIBRARY_FILE, TVM_VERSION, Device, Manifest, Tensor, without_torch
+from modelbuild.runtime.api import STATIC_FILE, Device, Manifest, Tensor, without_torch
+from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.contracts import Count
 from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
@@ -22,7 +23,7 @@ from modelbuild_rules.shared.libraries.parts import (
     write_parameters,
 )
 from modelbuild_rules.shared.schedules.schedules_file import records_for
-from modelbuild_rules.shared.toolchain import zig
+from modelbuild_rules.shared.toolchain import linking
 from modelbuild_rules.tvm_library.steps import CompileArguments, CompileResults
 
 with without_torch():
@@ -39,15 +40,22 @@ class Recipe:
     device: Device
     dims: Mapping[str, int]
     schedules: Mapping[str, Any] | None = None
+    symbol: str = DEFAULT_SYMBOL
+    link: str = "shared"
 
     def build(
         self, graph: onnx.ModelProto, embedded: Mapping[str, np.ndarray] | None, folder: Path
     ) -> tuple[Manifest, list[str]]:
-        """Writes model.so and manifest.json, and returns the manifest and the compiler's warnings."""
+        """Writes the library and its manifest, and returns the manifest and the compiler's warnings."""
         with compiler_errors():
-            compiled = compile_model(graph, machine_for(self.device), self.dims, embedded, self.schedules)
-        link = partial(zig.link_library, triple=self.device.triple, glibc=self.device.glibc)
-        compiled.executable.export_library(str(folder / LIBRARY_FILE), fcompile=link)
+            machine = machine_for(self.device)
+            compiled = compile_model(graph, machine, self.dims, embedded, self.schedules, self.symbol)
+        static, on_gpu = self.link == "static", bool(self.device.cuda)
+        library = folder / (STATIC_FILE if static else self.device.target.library)
+        if on_gpu:
+            linking.link_for_tvm(compiled.code, self.device, library)
+        else:
+            linking.link_library(compiled.code, self.device, folder, static=static)
         manifest = Manifest(
             device=self.device,
             inputs=_tensors(compiled.inputs),
@@ -57,10 +65,13 @@ class Recipe:
             constants=_tensors(compiled.constants),
             kernels=compiled.kernels,
             kernels_tuned=compiled.tuned_kernels,
-            library_bytes=(folder / LIBRARY_FILE).stat().st_size,
-            tvm=TVM_VERSION,
+            library_bytes=library.stat().st_size,
+            tvm=metadata.version("apache-tvm"),
             # The compiler never makes a cubin, whose bytes would depend on the build machine's toolkit.
-            gpu_code="source" if self.device.cuda else None,
+            gpu_code="source" if on_gpu else None,
+            symbol=None if on_gpu else self.symbol,
+            link=self.link,
+            arena_bytes=None if on_gpu else compiled.code.arena_bytes,
         )
         manifest.write(folder)
         return manifest, compiled.warnings
@@ -70,7 +81,7 @@ def compile_library(context: Context) -> None:
     args = CompileArguments.of(context)
     device = resolve_device(args.device, context.machine)
     schedules, about_schedules = given_schedules(context, device)
-    recipe = Recipe(device, args.dims, schedules)
+    recipe = Recipe(device, args.dims, schedules, args.symbol, args.link)
     graph, embedded = _graph_and_embedded(context, args)
     warn_of_unused_dims(context, graph, args.dims)
     manifest, warnings = recipe.build(graph, embedded, context.out)

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelbuild.api import Finding
 from modelbuild.runtime.api import Device
-from modelbuild_rules.shared.toolchain import emulator, tvm_runtime
+from modelbuild_rules.tvm_library.execution import unrunnable
 from modelbuild_rules.tvm_library.steps import RunArguments
 
 _PATIENCE_SECONDS = 3
@@ -14,22 +14,14 @@ _PATIENCE_SECONDS = 3
 
 def check(args: Mapping[str, Any]) -> list[Finding]:
     run = RunArguments.parse(args)
-    device, architecture = run.device, run.device.architecture
+    device = run.device
     if run.board:
         return _board(device.name, run.board)
-    unverified = f'libraries for {device.name} get verified = "no"'
-    if device.cuda:
-        obstacle = device.obstacle()
-        return [Finding(f"{unverified}: {obstacle}", _use_a_board(device), fatal=False)] if obstacle else []
-    if not device.is_foreign:
+    lack = unrunnable(device)
+    if not lack or not (lack.install or device.cuda):
         return []
-    if emulator.find(architecture) is None:
-        problem = f"no emulator for {architecture}: {unverified}"
-        return [Finding(problem, emulator.install_command(architecture), fatal=False)]
-    if not tvm_runtime.is_fetched(architecture):
-        problem = f"TVM's runtime for {architecture} is not fetched yet"
-        return [Finding(problem, "build once with a package index in pip's reach (100 MB)", fatal=False)]
-    return []
+    problem = f'libraries for {device.name} get verified = "no": {lack.reason}'
+    return [Finding(problem, lack.install or _use_a_board(device), fatal=False)]
 
 
 def latency(args: Mapping[str, Any]) -> list[Finding]:

@@ -9,7 +9,6 @@ from safetensors import safe_open
 
 from modelbuild.api import ActionError
 from modelbuild.runtime.api import (
-    LIBRARY_FILE,
     PARAMETERS_FILE,
     Manifest,
     initialization,
@@ -30,7 +29,7 @@ class RemoteModel:
     def __init__(self, session: Any, library: Path, manifest: Manifest) -> None:
         self._manifest = manifest
         self._device = session.cuda() if manifest.device.cuda else session.cpu()
-        self._library = board.load(session, library / LIBRARY_FILE, manifest.device)
+        self._library = board.load(session, library / manifest.library_file, manifest.device)
         self._machine = self._library["vm_load_executable"]()
         self._machine["vm_initialization"](*initialization(bool(manifest.device.cuda)))
         self._transformed: list[Any] = []

@@ -1,19 +1,35 @@
 """The `tvm_library` rule."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from modelbuild.api import Dep, Input, MetricColumn, Needs, Output, Planning, PythonRule, Source, Step
+from modelbuild.api import (
+    BadAttribute,
+    Dep,
+    Input,
+    MetricColumn,
+    Needs,
+    Output,
+    Planning,
+    PythonRule,
+    Source,
+    Step,
+)
+from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
 from modelbuild_rules.shared.checks.attributes import Check
 from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 from modelbuild_rules.shared.devices.needs import HOST_PROBES, code_probes, equipment, runner_probes
 from modelbuild_rules.shared.devices.table import find_board, find_device
 from modelbuild_rules.tvm_library.steps import CompileArguments, RunArguments
+
+#: With these prefixes, `_open` or `_error` would replace a function of libc or of the library's own C.
+_TAKEN_SYMBOLS = re.compile(r"mb(_.*)?|sem|shm|mq|iconv|fts|fts64|argp|pidfd|fanotify|posix_trace", re.I)
 
 _step = partial(
     Step,
@@ -26,7 +42,7 @@ _step = partial(
 
 
 class TvmLibrary(PythonRule):
-    """Compiles an ONNX model to a shared library for one device, and checks that very file."""
+    """Compiles an ONNX model to a library for one device, and checks that very file."""
 
     rule: ClassVar[str] = "tvm_library"
     provides: ClassVar[str] = "library"
@@ -47,12 +63,33 @@ class TvmLibrary(PythonRule):
     schedules: Annotated[Dep | Source, Needs("schedules", or_path=True)] | None = None
     """A `tvm_tune` target, or a file from `modelbuild schedules export`."""
     params: Literal["embedded", "separate"] | None = None
-    """Whether the weights are in model.so or beside it. The default embeds them if they fit."""
+    """Whether the weights are in the library or beside it. The default embeds them if they fit."""
+    symbol: str = DEFAULT_SYMBOL
+    """The prefix of the library's C names, and the name of its header."""
+    link: Literal["shared", "static"] = "shared"
+    """A static library is libmodel.a, for linking into a program."""
     check: Check = Field(default_factory=Check)
     """What the library must satisfy when it is compared with ONNX Runtime."""
 
+    @field_validator("symbol")
+    @classmethod
+    def _c_name(cls, symbol: str) -> str:
+        if not re.fullmatch(r"[A-Za-z]\w{0,63}", symbol, re.ASCII):
+            raise ValueError(
+                f"expected a letter, then at most 63 letters, digits or '_', but found '{symbol}'"
+            )
+        if _TAKEN_SYMBOLS.fullmatch(symbol):
+            raise ValueError(f"'{symbol}' would clash with names that the library itself needs")
+        return symbol
+
     def steps(self, planning: Planning) -> Sequence[Step]:
         device = find_device(self.device, planning)
+        board = find_board(device, planning)
+        if device.cuda and self.symbol != DEFAULT_SYMBOL:
+            raise BadAttribute("symbol", "a CUDA library has no C interface")
+        if self.link == "static" and (device.cuda or board or device.architecture == "wasm32"):
+            reason = "is checked on a board, which loads" if board else "takes"
+            raise BadAttribute("link", f"'{device.name}' {reason} only shared libraries")
         model: dict[str, Input] = {"model": self.model}
         schedules: dict[str, Input] = {"schedules": self.schedules} if self.schedules else {}
         source, parameters, steps = model, dict[str, Input](), []
@@ -66,7 +103,9 @@ class TvmLibrary(PythonRule):
             _step(
                 "compile",
                 "modelbuild_rules.tvm_library.compiling:compile_library",
-                args=CompileArguments(device=device, dims=self.dims, params=self.params).json(),
+                args=CompileArguments(
+                    device=device, dims=self.dims, params=self.params, symbol=self.symbol, link=self.link
+                ).json(),
                 inputs=source | schedules,
                 machine=code_probes(device),
                 links=list(source),
@@ -77,7 +116,6 @@ class TvmLibrary(PythonRule):
         )
 
         library = {"library": Output("compile"), **parameters}
-        board = find_board(device, planning)
         on_device = partial(_step, resources=equipment(device, board))
         run = RunArguments(device=device, dims=self.dims, board=board)
         check = on_device(

@@ -8,11 +8,11 @@ from pathlib import Path
 import onnxruntime
 
 from modelbuild.api import Context
-from modelbuild.runtime import load
 from modelbuild.runtime.api import processor, read_manifest
 from modelbuild_rules.shared.checks.reference import open_session
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.graphs.files import OnnxModel
+from modelbuild_rules.shared.libraries.loading import load_here
 from modelbuild_rules.tvm_library.steps import SpeedResults
 
 #: How many times slower than ONNX Runtime a library may be without a warning.
@@ -31,7 +31,7 @@ def latency_ms(library: Path, feed: Feed, board: str | None) -> float:
         with open_remote(library, board) as remote:
             remote(feed)
             return _median_ms(remote.seconds)
-    model = load(library, threads=min(read_manifest(library).device.cores, processor.cores()))
+    model = load_here(library, threads=min(read_manifest(library).device.cores, processor.cores()))
     model(**feed)
     return _median_ms(lambda: _seconds(time.perf_counter, lambda: model(**feed)))
 
@@ -40,7 +40,7 @@ def compare(context: Context, library: Path, model: OnnxModel, feed: Feed) -> No
     """Each side runs on the calling thread and is charged its CPU time, which other jobs hardly change."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session, ours = open_session(model, options), load(library, threads=1)
+    session, ours = open_session(model, options), load_here(library, threads=1)
     theirs_ms = _best_ms(lambda: session.run(None, feed))
     ours_ms = _best_ms(lambda: ours(**feed))
     ratio = ours_ms / theirs_ms

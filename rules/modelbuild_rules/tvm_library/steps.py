@@ -13,6 +13,8 @@ class CompileArguments(Arguments):
     device: Device
     dims: dict[str, int]
     params: Literal["embedded", "separate"] | None = None
+    symbol: str
+    link: Literal["shared", "static"]
 
 
 @dataclass(frozen=True, kw_only=True)

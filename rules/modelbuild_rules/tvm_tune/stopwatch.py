@@ -15,6 +15,7 @@ from modelbuild.api import ActionError, MachineError
 from modelbuild.runtime.api import Device, gpu, processor, without_torch
 from modelbuild_rules.shared.devices import board
 from modelbuild_rules.shared.toolchain import zig
+from modelbuild_rules.shared.toolchain.linking import link_for_tvm
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
 
 with without_torch():
@@ -67,14 +68,13 @@ class Stopwatch:
         headers = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
         source = Path(__file__).with_name("rotate.c")
         arguments = ["-shared", "-o", str(self._rotation), str(source), *(f"-I{path}" for path in headers)]
-        zig.cc(arguments, triple=device.triple, glibc=device.glibc, folder=folder)
+        zig.cc(arguments, device, folder)
 
     def build(self, compilers: Sequence[Callable[[], Any]]) -> list[Path | Failure]:
         """Compiles and links executables at once, as a library is linked."""
-        link = partial(zig.link_library, triple=self._device.triple, glibc=self._device.glibc)
 
         def job(compiler: Callable[[], Any], path: Path) -> Path:
-            compiler().export_library(str(path), fcompile=link)
+            link_for_tvm(compiler(), self._device, path)
             return path
 
         first, self._built = self._built, self._built + len(compilers)

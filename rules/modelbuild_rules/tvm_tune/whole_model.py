@@ -42,7 +42,7 @@ def best_records(
     choices = list({len(subset): subset for subset in (recorded, *subsets) if subset}.values())
 
     def executable(entries: Sequence[Entry]) -> Any:
-        return compile_model(graph, machine, dims, None, compiler_records(entries)).executable
+        return compile_model(graph, machine, dims, None, compiler_records(entries)).code
 
     libraries: list[Path] = []
     for built in stopwatch.build([partial(executable, each) for each in ([], *choices)]):

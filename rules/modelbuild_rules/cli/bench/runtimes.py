@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from modelbuild.api import Context, MachineError, UsageError
-from modelbuild.runtime.api import LIBRARY_FILE, PARAMETERS_FILE, processor, read_manifest
+from modelbuild.runtime.api import processor, read_manifest
 from modelbuild_rules.cli.bench.steps import BenchArguments, BenchResults, RuntimeFigures
 from modelbuild_rules.cli.bench.turns import Loader, Timing, take_turns
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
@@ -38,7 +38,7 @@ def compare(context: Context) -> None:
     sizes = {"onnxruntime": onnx_bytes}
     if manifest:
         loaders["modelbuild"] = partial(_library, context.input("library"), feed, threads)
-        weighed = {LIBRARY_FILE, PARAMETERS_FILE} & set(manifest.files)
+        weighed = manifest.weighed_files
         sizes["modelbuild"] = sum((context.input("library") / name).stat().st_size for name in weighed)
     loaders["onnxruntime"] = partial(_onnx_runtime, context.input("model"), feed, dims, threads)
     if context.has_input("weights"):
@@ -86,9 +86,9 @@ def _prepare(context: Context) -> tuple[Feed, dict[str, int], int]:
 
 
 def _library(folder: Path, feed: Feed, threads: int) -> Callable[[], object]:
-    from modelbuild.runtime import load
+    from modelbuild_rules.shared.libraries.loading import load_here
 
-    return partial(load(folder, threads=threads), **feed)
+    return partial(load_here(folder, threads), **feed)
 
 
 def _onnx_runtime(folder: Path, feed: Feed, dims: dict[str, int], threads: int) -> Callable[[], object]:

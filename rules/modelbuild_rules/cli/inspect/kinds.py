@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modelbuild.api import ActionError, UsageError, suggest
-from modelbuild.runtime.api import LIBRARY_FILE, MANIFEST_FILE, is_library
+from modelbuild.runtime.api import LIBRARY_FILES, MANIFEST_FILE, is_library
 from modelbuild_rules.shared.checkpoints import layout
 from modelbuild_rules.shared.checkpoints.mapped import map_path
 from modelbuild_rules.shared.checkpoints.signatures import identify
@@ -28,8 +28,8 @@ def classify(path: Path) -> tuple[Kind, Path]:
         beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = f" {suggest(path.name, beside)}" if beside else ""
         raise UsageError(f"there is no file or folder {path}.{hint}")
-    if path.name == MANIFEST_FILE:
-        return "library", path.with_name(LIBRARY_FILE)
+    if path.name == MANIFEST_FILE or (path.name in LIBRARY_FILES and is_library(path.parent)):
+        return "library", path
     if path.name == layout.DISTRIBUTED or path.name.endswith(layout.INDEX):
         return "checkpoint", path.parent
     try:
@@ -41,7 +41,7 @@ def classify(path: Path) -> tuple[Kind, Path]:
 
 def _classify_folder(folder: Path) -> tuple[Kind, Path]:
     if is_library(folder):
-        return "library", folder / LIBRARY_FILE
+        return "library", folder / MANIFEST_FILE
     names = [entry.name for entry in folder.iterdir() if entry.is_file()]
     graphs = [name for name in names if name.endswith(".onnx")]
     if len(graphs) == 1 and not any(map(layout.is_weights, names)):

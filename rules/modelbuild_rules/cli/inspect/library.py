@@ -6,7 +6,7 @@ from typing import Any
 
 from modelbuild.api import ActionError
 from modelbuild.runtime import ModelError
-from modelbuild.runtime.api import LIBRARY_FILE, MANIFEST_FILE, is_library, read_manifest
+from modelbuild.runtime.api import MANIFEST_FILE, is_library, read_manifest
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -20,9 +20,10 @@ def describe(path: Path) -> dict[str, Any]:
         manifest = read_manifest(folder)
     except ModelError as error:
         raise ActionError(str(error)) from None
+    path = folder / manifest.library_file if path.name == MANIFEST_FILE else path
     if path.is_file() and path.stat().st_size != manifest.library_bytes:
         raise ActionError(
-            f"{path} is not the {LIBRARY_FILE} that the manifest beside it describes: it has "
+            f"{path} is not the {manifest.library_file} that the manifest beside it describes: it has "
             f"{path.stat().st_size:,} bytes, not {manifest.library_bytes:,}. Build it again."
         )
     facts = asdict(manifest)

@@ -18,7 +18,7 @@ def runner_probes(device: Device, board: str | None) -> dict[str, Probe]:
     """For `Step.machine` of a step that runs a library: how this machine can do that."""
     if board or device.is_host:
         return {}
-    probes = {"runner": Probe(f"{_PROBES}:runner", (device.architecture,))}
+    probes = {"runner": Probe(f"{_PROBES}:runner", (device.triple,))}
     if device.cuda:
         probes["gpu"] = Probe(f"{_PROBES}:graphics", (device.cuda,))
     return probes

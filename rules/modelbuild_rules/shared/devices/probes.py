@@ -1,6 +1,6 @@
 """Facts about this machine that join steps' keys. They are read on every build, so imports stay light."""
 
-from modelbuild.runtime.api import gpu, processor
+from modelbuild.runtime.api import TRIPLES, gpu, processor
 from modelbuild_rules.shared.toolchain import emulator
 
 
@@ -14,11 +14,14 @@ def host() -> dict[str, object]:
     }
 
 
-def runner(architecture: str) -> dict[str, object]:
-    """All that decides how this machine can run a library for `architecture`."""
-    facts: dict[str, object] = {"emulator": emulator.find(architecture) is not None}
-    if architecture == processor.architecture():
+def runner(triple: str) -> dict[str, object]:
+    """All that decides how this machine can run a library for `triple`, or else its sibling for Linux."""
+    target = TRIPLES[triple]
+    ways = (target, emulator.sibling(target) or target)
+    facts: dict[str, object] = {"emulator": [emulator.find(way) is not None for way in ways]}
+    if target.architecture == processor.architecture():
         facts["features"] = sorted(processor.features())
+        facts["loader"] = emulator.runs_natively(target)
     return facts
 
 

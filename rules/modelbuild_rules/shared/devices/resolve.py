@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from modelbuild.api import UsageError, suggest
-from modelbuild.runtime.api import Device, linux_on, processor, without_torch
+from modelbuild.runtime.api import INSTRUCTION_SETS, Device, linux_on, without_torch
 from modelbuild_compiler.target.machine import Machine
 
 with without_torch():
@@ -29,7 +29,7 @@ def resolve_device(device: Device, facts: Mapping[str, Any]) -> Device:
 
 def machine_for(device: Device) -> Machine:
     """A resolved device as the compiler takes it."""
-    return Machine(device.triple, device.cpu, device.features, device.cores, device.cuda)
+    return Machine(device.target.llvm, device.cpu, device.features, device.cores, device.cuda)
 
 
 def _enabled(device: Device) -> set[str]:
@@ -37,16 +37,16 @@ def _enabled(device: Device) -> set[str]:
 
 
 def _instruction_sets(device: Device) -> tuple[str, ...]:
-    return tuple(sorted(_enabled(device) & processor.INSTRUCTION_SETS[device.architecture].keys()))
+    return tuple(sorted(_enabled(device) & INSTRUCTION_SETS[device.architecture].keys()))
 
 
 def _validate(device: Device) -> None:
     """LLVM itself would only warn, and then generate slow code."""
     name, triple, cpu = device.name, device.triple, device.cpu
-    if not llvm.is_known_cpu(cpu, triple):
-        hint = suggest(cpu, llvm.known_cpus(triple))
+    if not llvm.is_known_cpu(cpu, device.target.llvm):
+        hint = suggest(cpu, llvm.known_cpus(device.target.llvm))
         raise UsageError(f"[device.{name}]: LLVM has no cpu '{cpu}' for {triple}. {hint}")
     for feature in (signed[1:] for signed in device.features):
         if feature not in _enabled(replace(device, features=(f"+{feature}",))):
-            hint = suggest(feature, processor.INSTRUCTION_SETS[device.architecture])
+            hint = suggest(feature, INSTRUCTION_SETS[device.architecture])
             raise UsageError(f"[device.{name}]: LLVM has no feature '{feature}' for {triple}. {hint}")

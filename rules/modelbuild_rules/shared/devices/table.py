@@ -19,7 +19,7 @@ class DeviceTable(Section):
     section: ClassVar[str] = "device"
 
     triple: str | None = None
-    """`aarch64-linux-gnu` or `x86_64-linux-gnu`."""
+    """The architecture and system, such as `aarch64-linux-gnu` or `x86_64-linux-musl`."""
     cpu: str | None = None
     """LLVM's name for the processor, such as `cortex-a55`. The default is the architecture's baseline."""
     features: list[str] | None = None
@@ -36,7 +36,7 @@ class DeviceTable(Section):
     def _known_triple(cls, triple: str) -> str:
         if known := find_triple(triple):
             return known.name
-        raise ValueError(f"'{triple}' is not supported: a device runs 64-bit Linux, as '{_ARM}' or '{_X86}'")
+        raise ValueError(f"'{triple}' is not supported. These are: {', '.join(TRIPLES)}")
 
     @field_validator("features")
     @classmethod
@@ -71,6 +71,11 @@ BUILT_IN = {
         Device("raspberry-pi-4", _ARM, "cortex-a72", cores=4),
         Device("raspberry-pi-5", _ARM, "cortex-a76", cores=4),
         Device("graviton3", _ARM, "neoverse-v1", cores=8),
+        Device("armv7-linux", "armv7-linux-gnueabihf", "generic", ("+neon",), cores=4),
+        Device("android-arm64", "aarch64-linux-android", "generic", cores=4),
+        Device("apple-m1", "aarch64-apple-darwin", "apple-m1", cores=4),
+        Device("windows-x86-64", "x86_64-windows-gnu", "x86-64-v3", cores=8),
+        Device("wasm", "wasm32-wasi", "generic", ("+simd128",), cores=1),
         Device("cuda-sm80", _X86, "x86-64-v2", cores=8, cuda="sm_80"),
         Device("cuda-sm90", _X86, "x86-64-v2", cores=8, cuda="sm_90"),
     )
@@ -96,4 +101,8 @@ def find_device(name: str, planning: Planning, attribute: str = "device") -> Dev
 def find_board(device: Device, planning: Planning) -> str | None:
     """The address of a board that is such a device. It decides no code, and so is no part of `Device`."""
     table = planning.sections(DeviceTable).get(device.name)
+    if table and table.rpc and not device.target.has_tvm:
+        raise BadAttribute(
+            "device", f"[device.{device.name}] cannot have `rpc`: TVM has no server for {device.triple}."
+        )
     return table.rpc if table else None

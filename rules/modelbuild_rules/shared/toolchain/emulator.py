@@ -1,30 +1,71 @@
-"""Finds qemu-user and the system libraries of an emulated architecture. Probes import it, so it is light."""
+"""Finds what runs another system's programs here: qemu, musl's loader, Wine or Node.
+
+Probes import it on every build, so it is light.
+"""
 
 import os
 from collections.abc import Iterable
 
-from modelbuild.runtime.api import linux_on, processor
+from modelbuild.runtime.api import Triple, linux_on, processor
+
+#: By architecture: its name in Debian and in qemu, glibc's loader, and musl's.
+_GUESTS = {
+    "x86_64": ("amd64", "x86_64", "lib64/ld-linux-x86-64.so.2", "lib/ld-musl-x86_64.so.1"),
+    "aarch64": ("arm64", "aarch64", "lib/ld-linux-aarch64.so.1", "lib/ld-musl-aarch64.so.1"),
+    "armv7": ("armhf", "arm", "lib/ld-linux-armhf.so.3", "lib/ld-musl-armhf.so.1"),
+}
+_MUSL = "Linux with musl"
 
 
-def install_command(architecture: str) -> str:
-    debian = linux_on(architecture).debian
-    return f"sudo apt-get install qemu-user libc6-{debian}-cross libstdc++6-{debian}-cross"
+def sibling(target: Triple) -> Triple | None:
+    """Linux with glibc on the same architecture, for which the same kernels can be built."""
+    return linux_on(target.architecture) if target.architecture in _GUESTS else None
+
+
+def runs_natively(target: Triple) -> bool:
+    """Whether this machine starts such a program with no help."""
+    if target.architecture != processor.architecture():
+        return False
+    return os.path.exists(f"/{_loader(target)}") if target.system == _MUSL else target.system == "Linux"
+
+
+def find(target: Triple) -> list[str] | None:
+    """The start of a command that runs a program for `target`, if this machine has what it takes."""
+    if target.system == "WebAssembly":
+        return _program("node", "nodejs")
+    if target.system == "Windows":
+        return _program("wine64", "wine") if target.architecture == processor.architecture() else None
+    if target.system not in ("Linux", _MUSL):
+        return None
+    name = f"qemu-{_GUESTS[target.architecture][1]}"
+    if not (qemu := _program(name, f"{name}-static")) or runs_natively(target):
+        return qemu
+    given = os.environ.get("QEMU_LD_PREFIX")
+    roots = [given] if given else [f"/usr/{target.zig}", "/"]
+    return next(([*qemu, "-L", root] for root in roots if os.path.exists(f"{root}/{_loader(target)}")), None)
+
+
+def install_command(target: Triple) -> str:
+    """For Debian and Ubuntu. `target` is one that `find` can find something for."""
+    if target.system in ("WebAssembly", "Windows"):
+        return f"sudo apt-get install {'wine wine64' if target.system == 'Windows' else 'nodejs'}"
+    debian = _GUESTS[target.architecture][0]
+    if target.system != _MUSL:
+        return f"sudo apt-get install qemu-user libc6-{debian}-cross"
+    if target.architecture == processor.architecture():
+        return "sudo apt-get install musl"
+    foreign = f"sudo dpkg --add-architecture {debian} && sudo apt-get update"
+    return f"{foreign} && sudo apt-get install qemu-user musl:{debian}"
 
 
 def can_emulate(instruction_sets: Iterable[str]) -> bool:
     return not any(name.startswith(("avx512", "avxvnni", "gfni", "fma4", "xop")) for name in instruction_sets)
 
 
-def find(architecture: str) -> list[str] | None:
-    """The start of a command that runs a program of this architecture, if this machine has what it takes."""
-    names = (f"qemu-{architecture}", f"qemu-{architecture}-static")
-    candidates = (os.path.join(folder, name) for folder in os.get_exec_path() for name in names)
-    qemu = next((path for path in candidates if os.access(path, os.X_OK)), None)
-    if qemu and architecture == processor.architecture():
-        return [qemu]
-    guest = linux_on(architecture)
-    root = os.environ.get("QEMU_LD_PREFIX") or f"/usr/{guest.name}"
-    libraries = ("lib", "lib64", "usr/lib64", f"usr/lib/{guest.name}")
-    has_cxx = any(os.path.exists(os.path.join(root, folder, "libstdc++.so.6")) for folder in libraries)
-    has_c = os.path.exists(os.path.join(root, guest.loader))
-    return [qemu, "-L", root] if qemu and has_c and has_cxx else None
+def _loader(target: Triple) -> str:
+    return _GUESTS[target.architecture][3 if target.system == _MUSL else 2]
+
+
+def _program(*names: str) -> list[str] | None:
+    paths = (os.path.join(folder, name) for folder in os.get_exec_path() for name in names)
+    return next(([path] for path in paths if os.access(path, os.X_OK)), None)

@@ -4,29 +4,12 @@ Users' names appear only as escaped string literals, and in identifiers reduced 
 """
 
 import json
-import re
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from modelbuild.runtime.api import PARAMETERS_FILE, Manifest, Tensor
-
-
-def literal(text: str | bytes) -> str:
-    """A C string. `?` is escaped too, because it starts a trigraph."""
-    data = text.encode() if isinstance(text, str) else text
-    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in data) + '"'
-
-
-def identifiers(prefix: str, names: Sequence[str]) -> list[str]:
-    """A distinct upper-case identifier for each name."""
-    chosen: list[str] = []
-    for name in names:
-        identifier = f"{prefix}_{re.sub('[^A-Za-z0-9]', '_', name).upper()}"
-        while identifier in chosen:
-            identifier += f"_{len(chosen)}"
-        chosen.append(identifier)
-    return chosen
+from modelbuild_compiler.emit.c_text import identifiers, literal
 
 
 def model_header(manifest: Manifest, folder: Path) -> str:

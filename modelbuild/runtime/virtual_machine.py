@@ -1,9 +1,12 @@
-"""TVM's Relax virtual machine, driven through tvm_ffi alone: importing `tvm` loads the whole compiler."""
+"""Runs a library with no C interface, one for CUDA or of format version 1, in TVM's virtual machine.
+
+That is driven through tvm_ffi alone, since importing `tvm` loads the whole compiler.
+"""
 
 import ctypes
 import os
-import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from modelbuild.runtime import gpu, processor
+from modelbuild.runtime import gpu
+from modelbuild.runtime.linker import unseen_path
+from modelbuild.runtime.manifest import Manifest
+from modelbuild.runtime.parameters import ParameterFile
 from modelbuild.runtime.signature import ModelError, Tensor
 from modelbuild.runtime.torchless import without_torch
 
@@ -19,7 +25,6 @@ with without_torch():
     import tvm_ffi
 
 _TVM = metadata.distribution("apache-tvm")
-TVM_VERSION = _TVM.version
 _RUNTIME = ctypes.CDLL(str(_TVM.locate_file("tvm/lib/libtvm_runtime.so")), ctypes.RTLD_GLOBAL)
 
 _CPU, _CUDA = 1, 2
@@ -33,14 +38,6 @@ _configure_pool = tvm_ffi.get_global_func("runtime.config_threadpool")
 
 #: TVM keeps one pool for each calling thread.
 _pool = threading.local()
-
-
-def default_threads() -> int:
-    """Left alone, TVM would take half the cores of an x86 machine."""
-    for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
-        if os.environ.get(name, "").isdecimal():
-            return max(1, int(os.environ[name]))
-    return processor.cores()
 
 
 def _use_threads(count: int) -> None:
@@ -80,15 +77,15 @@ def initialization(on_gpu: bool) -> list[int]:
 class VirtualMachine:
     """One loaded library. It serves one call at a time."""
 
-    def __init__(self, library: Path, threads: int, on_gpu: bool) -> None:
+    def __init__(self, library: Path, manifest: Manifest, threads: int) -> None:
+        if manifest.tvm != _TVM.version:
+            raise ModelError(f"{library} needs apache-tvm {manifest.tvm}, but {_TVM.version} is installed")
+        on_gpu = bool(manifest.device.cuda)
         if on_gpu:
             _enable_cuda()
-        self._threads = threads
+        self._manifest, self._threads = manifest, threads
         self._device = tvm_ffi.device("cuda" if on_gpu else "cpu")
-        # dlopen answers a path that it has seen with the library that was there then, even after a rebuild.
-        with tempfile.TemporaryDirectory() as folder:
-            alias = Path(folder, library.name)
-            alias.symlink_to(library.absolute())
+        with unseen_path(library) as alias:
             try:
                 self._library = tvm_ffi.load_module(alias, keep_module_alive=False)
                 self._machine = self._library["vm_load_executable"]()
@@ -97,14 +94,26 @@ class VirtualMachine:
                 raise ModelError(f"{library} cannot be loaded: {reason}") from None
         self._machine["vm_initialization"](*initialization(on_gpu))
         self._functions: dict[str, Any] = {}
+        self._inputs = [self._allocate(tensor) for tensor in manifest.inputs]
+        self._transformed: list[Any] = []
 
-    def allocate(self, tensor: Tensor) -> Any:
+    def open(self, parameters: ParameterFile | None) -> None:
+        if parameters:
+            given = [_write(self._allocate(t), parameters.arrays[t.name]) for t in self._manifest.parameters]
+            self._transformed = self._call("transform_params", given)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = [_write(target, array) for target, array in zip(self._inputs, inputs, strict=True)]
+        results = self._call("main", given + self._transformed)
+        return [_read(result, tensor) for result, tensor in zip(results, self._manifest.outputs, strict=True)]
+
+    def _allocate(self, tensor: Tensor) -> Any:
         return _allocate(tvm_ffi.Shape(tensor.shape), tvm_ffi.dtype(tensor.dtype), self._device, None)
 
-    def call(self, function: str, arguments: list[Any]) -> list[Any]:
+    def _call(self, function: str, arguments: list[Any]) -> list[Any]:
         """The function's results, whether it returns one or a tuple."""
         if hasattr(_pool, "deputy"):
-            return _pool.deputy.submit(self.call, function, arguments).result()
+            return _pool.deputy.submit(self._call, function, arguments).result()
         _use_threads(self._threads)
         if function not in self._functions:
             self._functions[function] = self._machine[function]
@@ -112,11 +121,12 @@ class VirtualMachine:
         return list(returned) if isinstance(returned, tvm_ffi.Array) else [returned]
 
 
-def write(target: Any, dense: np.ndarray) -> None:
+def _write(target: Any, dense: np.ndarray) -> Any:
     _copy_in(target, ctypes.c_void_p(dense.ctypes.data), dense.nbytes)
+    return target
 
 
-def read(source: Any, tensor: Tensor) -> np.ndarray:
+def _read(source: Any, tensor: Tensor) -> np.ndarray:
     array = np.empty(tensor.shape, tensor.dtype)
     _copy_out(source, ctypes.c_void_p(array.ctypes.data), array.nbytes)
     return array

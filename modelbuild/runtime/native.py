@@ -1,0 +1,90 @@
+"""Runs a library through its C interface."""
+
+import _ctypes
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbuild.runtime.linker import unseen_path
+from modelbuild.runtime.manifest import Manifest
+from modelbuild.runtime.parameters import ParameterFile
+from modelbuild.runtime.signature import ModelError
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (
+        ("threads", c_int),
+        ("arena", c_void_p),
+        ("arena_bytes", c_size_t),
+        ("params_path", c_char_p),
+        ("params_data", c_void_p),
+        ("params_bytes", c_size_t),
+        ("reserved", c_void_p * 4),
+    )
+
+
+class _Code:
+    """A library's functions. It is unloaded when no instance is left."""
+
+    def __init__(self, path: Path, symbol: str) -> None:
+        with unseen_path(path) as alias:
+            try:
+                library = ctypes.CDLL(str(alias))
+                self.open, self.run, self.close, self._error = (
+                    library[f"{symbol}_{name}"] for name in ("open", "run", "close", "error")
+                )
+            except (OSError, AttributeError) as error:
+                raise ModelError(
+                    f"{path} cannot be loaded: {str(error).replace(str(alias), path.name)}"
+                ) from None
+        self.close.restype, self._error.restype = None, c_char_p
+        self._path = path
+        unload = getattr(_ctypes, "dlclose", None) or _ctypes.FreeLibrary  # type: ignore[attr-defined]
+        weakref.finalize(self, unload, library._handle).atexit = False
+
+    def check(self, code: int) -> None:
+        if code:
+            raise ModelError(f"{self._path}: {self._error(code).decode()}")
+
+
+class _Instance:
+    def __init__(self, code: _Code, threads: int, parameters: ParameterFile | None) -> None:
+        options = _Options(threads=threads)
+        if parameters:
+            options.params_data, options.params_bytes = parameters.data.ctypes.data, parameters.data.size
+        self.handle = c_void_p()
+        code.check(code.open(ctypes.byref(self.handle), ctypes.byref(options)))
+        # At exit another thread may still be running it.
+        weakref.finalize(self, _close, code, self.handle, parameters).atexit = False
+
+
+def _close(code: _Code, handle: c_void_p, parameters: ParameterFile | None) -> None:
+    """The code and the parameters are arguments so that they outlive the instance."""
+    code.close(handle)
+
+
+class NativeLibrary:
+    """It serves one call at a time."""
+
+    def __init__(self, library: Path, manifest: Manifest, threads: int) -> None:
+        assert manifest.symbol
+        self._code, self._threads = _Code(library, manifest.symbol), threads
+        self._outputs = [(tensor.shape, np.dtype(tensor.dtype)) for tensor in manifest.outputs]
+
+    def open(self, parameters: ParameterFile | None) -> None:
+        self._instance = _Instance(self._code, self._threads, parameters)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        inputs = [array if array.flags.aligned else array.copy() for array in inputs]
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        self._code.check(self._code.run(self._instance.handle, _addresses(inputs), _addresses(outputs)))
+        return outputs
+
+
+def _addresses(arrays: Sequence[np.ndarray]) -> Any:
+    return (c_void_p * len(arrays))(*[array.ctypes.data for array in arrays])

@@ -1,0 +1,161 @@
+/* The functions of a model's interface. */
+#pragma once
+
+#include <stdatomic.h>
+
+#if defined(__wasm__)
+#include "wasm.h"
+#elif defined(_WIN32)
+#include "win32.h"
+#else
+#include "posix.h"
+#endif
+#ifndef __wasm__
+#include "pool.h"
+#endif
+#include "processor.h"
+#if MB_SEPARATE
+#include "safetensors.h"
+#endif
+
+enum { MB_MOST_THREADS = 4096 };
+
+struct MB_NAME(model) {
+  mb_pool pool;
+  /* The process that is running it, or 0. A flag would stay set in a child that was forked during a run. */
+  atomic_uint user;
+  void *own_arena, *prepared;
+  const void *mapped;
+  size_t mapped_bytes;
+  const void *bases[MB_BASES];
+};
+
+#if MB_SEPARATE
+/* Folds and packs the parameters. Those that need neither are used where they lie. */
+static int mb_load(MB_NAME(model) * model, const MB_NAME(options) * options) {
+  const void *data = options->params_data, *arena = model->bases[MB_ARENA];
+  size_t bytes = options->params_bytes;
+  if (!data) {
+    if (!mb_map(options->params_path, "params.safetensors", &data, &bytes)) return MB_CODE(ERROR_PARAMS_UNREADABLE);
+    model->mapped = data, model->mapped_bytes = bytes;
+  }
+  int code = mb_find_parameters(data, bytes, model->bases + MB_PARAMETERS);
+  if (code) return code;
+
+  model->prepared = malloc(MB_PREPARED_BYTES + MB_LINE);
+  void *passing = malloc(mb_prepare_entry.arena_bytes + MB_LINE);
+  if (model->prepared && passing) {
+    model->bases[MB_PREPARED] = mb_aligned(model->prepared, MB_LINE);
+    model->bases[MB_ARENA] = mb_aligned(passing, MB_LINE);
+    mb_execute(&mb_prepare_entry, model->bases, &model->pool.team);
+    model->bases[MB_ARENA] = arena;
+    if (model->mapped) mb_evict(model->mapped, model->mapped_bytes);
+  } else {
+    code = MB_CODE(ERROR_MEMORY);
+  }
+  free(passing);
+  return code;
+}
+#endif
+
+static int mb_start(MB_NAME(model) * model, const MB_NAME(options) * options) {
+  void *arena = options->arena;
+  if (!arena && !(arena = model->own_arena = malloc(MB_CODE(ARENA_BYTES)))) return MB_CODE(ERROR_MEMORY);
+  model->bases[MB_IMAGE] = mb_image;
+  model->bases[MB_ARENA] = arena = mb_aligned(arena, MB_LINE);
+
+  int threads = !mb_run_entry.parallel ? 1 : options->threads ? options->threads : mb_usable_cores();
+  if (!mb_pool_open(&model->pool, threads, (char *)arena + mb_run_entry.arena_bytes)) return MB_CODE(ERROR_MEMORY);
+  if (!mb_pool_start(&model->pool, mb_process()) && options->threads) return MB_CODE(ERROR_THREADS);
+#if MB_SEPARATE
+  return mb_load(model, options);
+#else
+  return 0;
+#endif
+}
+
+MB_PUBLIC void MB_NAME(close)(MB_NAME(model) * model) {
+  if (!model) return;
+  mb_pool_close(&model->pool);
+#if MB_SEPARATE
+  if (model->mapped) mb_unmap(model->mapped, model->mapped_bytes);
+#endif
+  free(model->prepared);
+  free(model->own_arena);
+  free(model);
+}
+
+MB_PUBLIC int MB_NAME(open)(MB_NAME(model) * *model, const MB_NAME(options) * options) {
+  static const MB_NAME(options) defaults;
+  if (!model) return MB_CODE(ERROR_NULL);
+  *model = NULL;
+  if (!options) options = &defaults;
+  if (options->threads < 0 || options->threads > MB_MOST_THREADS) return MB_CODE(ERROR_OPTIONS);
+  if (!!options->params_path + !!options->params_data > MB_SEPARATE) return MB_CODE(ERROR_OPTIONS);
+  if ((options->arena_bytes && !options->arena) || (options->params_bytes && !options->params_data))
+    return MB_CODE(ERROR_NULL);
+  if (options->arena && options->arena_bytes < MB_CODE(ARENA_BYTES)) return MB_CODE(ERROR_ARENA);
+  if (!mb_processor_is_able()) return MB_CODE(ERROR_PROCESSOR);
+
+  MB_NAME(model) *opened = calloc(1, sizeof *opened);
+  int code = opened ? mb_start(opened, options) : MB_CODE(ERROR_MEMORY);
+  if (code) MB_NAME(close)(opened);
+  else *model = opened;
+  return code;
+}
+
+/* `buffers` are the inputs, then the outputs, as `mb_tensors` are. */
+static int mb_check_buffers(const void *const *buffers) {
+  for (int i = 0; i < MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS); i++) {
+    size_t bytes = mb_tensors[i].bytes;
+    if (bytes && !buffers[i]) return MB_CODE(ERROR_NULL);
+    if (bytes && (uintptr_t)buffers[i] % mb_alignments[i]) return MB_CODE(ERROR_ALIGNMENT);
+    for (int j = 0; j < i && i >= MB_CODE(NUM_INPUTS); j++)
+      if (mb_overlap(buffers[i], bytes, buffers[j], mb_tensors[j].bytes)) return MB_CODE(ERROR_OVERLAP);
+  }
+  return 0;
+}
+
+MB_PUBLIC int MB_NAME(run)(MB_NAME(model) * model, const void *const *inputs, void *const *outputs) {
+  if (!model || !outputs || (!inputs && MB_CODE(NUM_INPUTS) > 0)) return MB_CODE(ERROR_NULL);
+  unsigned process = mb_process();
+  if (atomic_exchange(&model->user, process) == process) return MB_CODE(ERROR_BUSY);
+  for (int i = 0; i < MB_CODE(NUM_INPUTS); i++) model->bases[MB_INPUTS + i] = inputs[i];
+  for (int i = 0; i < MB_CODE(NUM_OUTPUTS); i++) model->bases[MB_OUTPUTS + i] = outputs[i];
+  int code = mb_check_buffers(model->bases + MB_INPUTS);
+  if (!code) {
+    mb_pool_start(&model->pool, process);
+    mb_execute(&mb_run_entry, model->bases, &model->pool.team);
+  }
+  atomic_store(&model->user, 0);
+  return code;
+}
+
+MB_PUBLIC const MB_NAME(tensor) * MB_NAME(input)(int position) {
+  return position >= 0 && position < MB_CODE(NUM_INPUTS) ? &mb_tensors[position] : NULL;
+}
+
+MB_PUBLIC const MB_NAME(tensor) * MB_NAME(output)(int position) {
+  return position >= 0 && position < MB_CODE(NUM_OUTPUTS) ? &mb_tensors[MB_CODE(NUM_INPUTS) + position] : NULL;
+}
+
+MB_PUBLIC const char *MB_NAME(error)(int code) {
+  switch (code) {
+  case MB_CODE(OK): return "no error";
+  case MB_CODE(ERROR_NULL): return "a pointer that is needed is null";
+  case MB_CODE(ERROR_OPTIONS):
+    return MB_SEPARATE ? "threads must be from 0 to 4096, and parameters given as a path or as bytes but not both"
+                       : "threads must be from 0 to 4096, and no parameters given, since this model's are embedded";
+  case MB_CODE(ERROR_PROCESSOR): return "the model was built for a processor with instructions which this one lacks";
+  case MB_CODE(ERROR_ARENA): return "the arena is smaller than the model needs";
+  case MB_CODE(ERROR_MEMORY): return "there is not enough memory";
+  case MB_CODE(ERROR_THREADS): return "the system would not start that many threads";
+  case MB_CODE(ERROR_PARAMS_UNREADABLE): return "the file of parameters is missing or cannot be read";
+  case MB_CODE(ERROR_PARAMS_DAMAGED): return "the file of parameters is damaged or cut short";
+  case MB_CODE(ERROR_PARAMS_FOREIGN): return "the file of parameters is for another model";
+  case MB_CODE(ERROR_ALIGNMENT): return "a buffer is not aligned for its element type";
+  case MB_CODE(ERROR_OVERLAP): return "an output overlaps an input or another output";
+  case MB_CODE(ERROR_BUSY): return "another thread is running this instance; open one for each thread";
+  default: return "this is not one of the model's error codes";
+  }
+}

@@ -1,0 +1,60 @@
+"""The TIR of any kernel as plain loops over flat buffers, and LLVM's code for a set of functions."""
+
+from collections.abc import Mapping
+
+import tvm
+from tvm import IRModule, s_tir, tirx
+from tvm.target import Target
+
+from modelbuild_compiler.codegen.function import write_function
+from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
+from modelbuild_compiler.schedule.fallback import schedule_fallback
+from modelbuild_compiler.target.processor import Processor
+
+#: Those of TVM's own pipeline that apply to a CPU. `StorageRewrite` is left out, as it makes buffers overlap.
+_FALLBACK_PASSES = (
+    s_tir.transform.CanonicalizeLoop(),
+    s_tir.transform.LowerInitBlock(),
+    s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+    s_tir.transform.ConvertBlocksToOpaque(),
+    s_tir.transform.CompactBufferAllocation(),
+    s_tir.transform.LowerMatchBuffer(),
+    s_tir.transform.StmtSimplify(),
+    s_tir.transform.LowerOpaqueBlock(),
+    tirx.transform.FlattenBuffer(),
+    tirx.transform.NarrowDataType(32),
+    tirx.transform.VectorizeLoop(),
+    s_tir.transform.HoistIfThenElse(),
+    tirx.transform.UnrollLoop(),
+    s_tir.transform.RenormalizeSplitPattern(),
+    tirx.transform.StmtSimplify(),
+    tirx.transform.RemoveNoOp(),
+    s_tir.transform.RewriteUnsafeSelect(),
+)
+
+
+def identity(kernel: Kernel | FallbackKernel) -> Kernel | int:
+    """Equal for kernels that one function can serve."""
+    return kernel.anonymous() if isinstance(kernel, Kernel) else hash(kernel.function)
+
+
+def function_of(kernel: Kernel | FallbackKernel, processor: Processor, target: Target) -> tirx.PrimFunc:
+    """It takes the buffers that the kernel reads, then those that it writes."""
+    if isinstance(kernel, Kernel):
+        return write_function(kernel.anonymous(), processor)
+    function = schedule_fallback(kernel.function, processor.cores).with_attr("target", target)
+    # TVM's hand-written operators leave open where in its memory a buffer starts.
+    whole = {
+        buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, layout=None)
+        for buffer in function.params
+        if not isinstance(buffer.elem_offset, tirx.IntImm)
+    }
+    function = function.specialize(whole) if whole else function
+    return tvm.transform.Sequential(_FALLBACK_PASSES)(IRModule({"main": function}))["main"]
+
+
+def generate(functions: Mapping[str, tirx.PrimFunc], target: Target) -> tvm.runtime.Module:
+    """For functions that are in their final form."""
+    module = IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
+    passes = [tirx.transform.SkipAssert(), tirx.transform.LowerIntrin()]
+    return tvm.get_global_func("target.build.llvm")(tvm.transform.Sequential(passes)(module), target)

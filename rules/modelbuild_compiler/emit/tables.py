@@ -1,0 +1,114 @@
+"""Writes a plan as C: the header that users include, and the tables that the files of `c/` follow."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from string import Template
+
+import numpy as np
+
+from modelbuild_compiler.emit.c_text import identifiers, literal
+from modelbuild_compiler.emit.plan import ARENA, IMAGE, PREPARED, EntryPoint, Plan
+from modelbuild_compiler.frontend.interface import TensorSpec
+from modelbuild_compiler.target.processor import CACHE_LINE
+
+RUNTIME = Path(__file__).with_name("c")
+IMAGE_FILE = "image.bin"
+
+_SAFETENSORS_KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "bool": "BOOL"}
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """The names, shapes and types of a plan's tensors."""
+
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    parameters: Sequence[TensorSpec]
+
+
+def arena_bytes(plan: Plan) -> int:
+    """The buffers, the calling thread's scratch, and room to align them."""
+    return plan.run.arena_bytes + plan.routines.scratch_bytes + CACHE_LINE
+
+
+def header(plan: Plan, declared: Declarations) -> str:
+    upper = plan.symbol.upper()
+
+    def positions(role: str, specs: Sequence[TensorSpec]) -> str:
+        names = identifiers(f"{upper}_{role}", [spec.name for spec in specs])
+        rows = [f"  {n}, /* {spec.dtype} {list(spec.shape)} */" for n, spec in zip(names, specs, strict=True)]
+        return "\n".join([*rows, f"  {upper}_NUM_{role}S"])
+
+    return Template((RUNTIME / "interface.h.in").read_text(encoding="ascii")).substitute(
+        symbol=plan.symbol,
+        SYMBOL=upper,
+        inputs=positions("INPUT", declared.inputs),
+        outputs=positions("OUTPUT", declared.outputs),
+        arena_bytes=arena_bytes(plan),
+    )
+
+
+def tables(plan: Plan, declared: Declarations) -> str:
+    """All that the files of `c/` need to know of one model."""
+    symbol, routines = plan.symbol, plan.routines
+    entries = {"run": plan.run} | ({"prepare": plan.prepare} if plan.prepare else {})
+    calls = [call for entry in entries.values() for call in entry.calls]
+    tensors = [*declared.inputs, *declared.outputs]
+    bases = {"IMAGE": IMAGE, "ARENA": ARENA, "PREPARED": PREPARED, "PARAMETERS": plan.parameters.start}
+    bases |= {"INPUTS": plan.inputs.start, "OUTPUTS": plan.outputs.start, "BASES": plan.outputs.stop}
+    lines = [
+        header(plan, declared),
+        f"#define MB_NAME(name) {symbol}_##name",
+        f"#define MB_CODE(name) {symbol.upper()}_##name",
+        f"#define MB_SEPARATE {int(plan.prepare is not None)}",
+        f"#define MB_MOST_ARGUMENTS {max((len(call.arguments) for call in calls), default=1)}",
+        f"#define MB_SCRATCH_BYTES ((size_t){routines.scratch_bytes}u)",
+        f"#define MB_PREPARED_BYTES ((size_t){plan.prepared_bytes}u)",
+        f"#define MB_IMAGE_FILE {literal(IMAGE_FILE)}",
+        f"enum {{ {', '.join(f'MB_{name} = {base}' for name, base in bases.items())} }};",
+        '#include "plan.h"',
+        *(f"mb_kernel {name};" for name in dict.fromkeys(call.routine.name for call in calls)),
+        *(f"mb_task {name};" for name in routines.tasks),
+        _array("mb_task *const mb_tasks", [*routines.tasks, "NULL"]),
+        *(line for name, entry in entries.items() for line in _entry(name, entry)),
+        _array(f"const {symbol}_tensor mb_tensors", [_tensor(spec) for spec in tensors]),
+        _array("const size_t mb_alignments", [str(np.dtype(spec.dtype).itemsize) for spec in tensors]),
+    ]
+    if plan.prepare:
+        lines.append(
+            _array("const mb_parameter mb_parameters", [*map(_parameter, declared.parameters), "{0}"])
+        )
+    return "\n".join([*lines, '#include "image.h"', '#include "share.h"', ""])
+
+
+def _entry(name: str, entry: EntryPoint) -> Iterator[str]:
+    steps = [f"{{{call.routine.name}, {len(call.arguments)}}}" for call in entry.calls]
+    places = [", ".join(f"{{{p.base}, {p.offset}u}}" for p in call.arguments) for call in entry.calls]
+    yield _array(f"const mb_step mb_{name}_steps", [*steps, "{0}"])
+    yield _array(f"const mb_place mb_{name}_places", [*places, "{0}"])
+    parallel = int(any(call.routine.parallel for call in entry.calls))
+    fields = f"mb_{name}_steps, mb_{name}_places, {entry.arena_bytes}u, {parallel}"
+    yield f"static const mb_entry mb_{name}_entry = {{{fields}}};"
+
+
+def _array(declaration: str, rows: Sequence[str]) -> str:
+    return f"static {declaration}[] = {{\n" + "".join(f"  {row},\n" for row in rows) + "};"
+
+
+def _tensor(spec: TensorSpec) -> str:
+    return f"{{{literal(spec.name)}, {literal(spec.dtype)}, {_extents(spec)}}}"
+
+
+def _parameter(spec: TensorSpec) -> str:
+    name, kind = json.dumps(spec.name, ensure_ascii=False)[1:-1], spec.dtype.rstrip("0123456789")
+    dtype = _SAFETENSORS_KINDS.get(kind, kind) + spec.dtype.removeprefix(kind)
+    return f"{{{literal(name)}, {literal(dtype)}, {_extents(spec)}, {np.dtype(spec.dtype).itemsize}}}"
+
+
+def _extents(spec: TensorSpec) -> str:
+    """Its shape, rank and bytes."""
+    shape = f"(const int64_t[]){{{', '.join(map(str, spec.shape))}}}" if spec.shape else "NULL"
+    return f"{shape}, {len(spec.shape)}, {prod(spec.shape) * np.dtype(spec.dtype).itemsize}u"

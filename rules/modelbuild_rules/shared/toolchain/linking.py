@@ -1,0 +1,80 @@
+"""Makes a device's library of what the compiler emits."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from modelbuild.runtime.api import STATIC_FILE, Device, required_bits
+from modelbuild_compiler.emit.files import KERNELS_FILE, SOURCE_FILE, Interfaces, exported_names
+from modelbuild_rules.shared.toolchain import android, zig
+
+if TYPE_CHECKING:
+    from modelbuild_compiler.emit.library import LibraryCode
+
+_OBJECTS = ("library.o", KERNELS_FILE)
+
+
+def link_library(code: "LibraryCode", device: Device, folder: Path, *, static: bool) -> None:
+    """Writes the library, with its C interface, and the files that come with it."""
+    bits = required_bits(device.architecture, device.instruction_sets)
+    interfaces = Interfaces(bits, stock_tvm=device.target.has_tvm and not static, static=static)
+    output = folder.absolute() / (STATIC_FILE if static else device.target.library)
+    with tempfile.TemporaryDirectory() as scratch:
+        _compile(code, interfaces, device, Path(scratch))
+        if static:
+            zig.run(["ar", "rcsD", *_archive_format(device), output, *_OBJECTS], Path(scratch))
+        else:
+            link_shared(_OBJECTS, code.symbol, interfaces, device, Path(scratch), output)
+    (folder / f"{code.symbol}.h").write_text(code.header, encoding="ascii")
+
+
+def link_for_tvm(code: Any, device: Device, output: Path) -> None:
+    """Writes a library that only TVM's virtual machine runs. A GPU's `code` is TVM's own executable."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if device.cuda:
+
+            def link(path: str, objects: Sequence[str]) -> None:
+                zig.cc(["-shared", "-o", output.name, *objects], device, output.parent)
+
+            code.export_library(str(output), fcompile=link, workspace_dir=scratch)
+        else:
+            interfaces = Interfaces(stock_tvm=True)
+            _compile(code, interfaces, device, Path(scratch))
+            link_shared(_OBJECTS, code.symbol, interfaces, device, Path(scratch), output.absolute())
+
+
+def link_shared(
+    objects: Sequence[str], symbol: str, interfaces: Interfaces, device: Device, scratch: Path, output: Path
+) -> None:
+    """`objects` lie in `scratch`."""
+    names, system = exported_names(symbol, interfaces), device.target.system
+    (scratch / "exports").write_text(f"{{ global: {'; '.join(names)}; local: *; }};\n")
+    if system == "Android":
+        android.link(
+            objects, ["--version-script=exports", "-soname", android.soname(symbol)], output, device, scratch
+        )
+        return
+    if system == "Windows":
+        (scratch / "model.def").write_text("\n".join(["EXPORTS", *names, ""]))
+        flags = ["model.def", f"-Wl,--out-implib,{output.stem}.lib"]
+    elif system == "macOS":
+        flags = [f"-Wl,-install_name,@rpath/{output.name}", "-Wl,-dead_strip"]
+    else:
+        flags = ["-Wl,--version-script=exports", "-Wl,--gc-sections", "-Wl,-z,defs"]
+    zig.cc(["-shared", "-o", output.name, *objects, *flags], device, scratch)
+    for name in (output.name, *device.target.companions):
+        shutil.move(scratch / name, output.with_name(name))
+
+
+def _compile(code: "LibraryCode", interfaces: Interfaces, device: Device, scratch: Path) -> None:
+    flags = [
+        *code.write(scratch, interfaces),
+        *(android.C_FLAGS if device.target.system == "Android" else ()),
+    ]
+    zig.cc(["-c", "-Os", "-fPIC", *flags, SOURCE_FILE, "-o", _OBJECTS[0]], device, scratch)
+
+
+def _archive_format(device: Device) -> list[str]:
+    return ["--format=darwin"] if device.target.system == "macOS" else []
