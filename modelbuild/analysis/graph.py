@@ -46,18 +46,25 @@ class Analysis:
 
     def _load_rules(self, paths: Sequence[str]) -> None:
         """What the workspace's own rules import and read as they load shapes the graph too."""
-        from modelbuild.inputs.discovery import Discovery
+        from modelbuild.inputs.discovery.hooks import Hooks
+        from modelbuild.inputs.discovery.recorder import Recorder, Surroundings
 
         root = self._workspace.root
         for index, path in enumerate(paths):
             if not path.endswith(".py") or self._observe(f"kind:{path}") != "file":
                 file = TomlFile(os.path.join(root, BUILD_FILE), BUILD_FILE)
                 raise file.error(["workspace", "rules", index], f"'{path}' is not a Python file that exists")
-        discovery = Discovery(root, self._observer.folders.cache, self.registry.packages, ())
-        with discovery:
-            for path in paths:
-                self.registry.add_file(os.path.normpath(path), root)
-        self.observations |= discovery.observations()
+        before = Surroundings.now()
+        recorder = Recorder(root, self._observer.folders.cache, before, self.registry.packages)
+        try:
+            with Hooks(recorder, traced=False):
+                for path in paths:
+                    self.registry.add_file(os.path.normpath(path), root)
+        finally:
+            # Most builds load no rules here, and all must see the same variables.
+            os.environ.clear()
+            os.environ.update(before.environ)
+        self.observations |= recorder.observations()
 
     def _expand(self, text: str) -> list[str]:
         package = pattern_package(text)

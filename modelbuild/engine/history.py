@@ -104,7 +104,7 @@ class History:
         for name, action in target.actions.items():
             if old := past["steps"].get(name):
                 changes = reasons(
-                    action.step, old["manifest"], action.manifest, old["discovered"], self._observer.observe
+                    action.step, old["manifest"], action.manifest, self._observer.changes(old["discovered"])
                 )
                 # The steps that other steps add are not in the user's terms, so they are the last resort.
                 (found if name in declared else inner).extend(changes)

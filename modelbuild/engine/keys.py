@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 from modelbuild.core import digests
 from modelbuild.core.errors import MachineError
 from modelbuild.core.plans import Manifest, Staged, StepPlan, Tree, recipe_of
-from modelbuild.inputs.observer import Observer, hidden
+from modelbuild.inputs.observer import Observer
 from modelbuild.inputs.platform import platform_of
+from modelbuild.inputs.variables import hidden
 
+#: Raise it when discovery sees more, since the results found with less may be stale.
+_DISCOVERY = 2
 _ADVICE = {"tools": "Run: pip install {}", "programs": "Install it, or put it on PATH."}
 
 
@@ -33,6 +36,7 @@ def given_to(step: StepPlan, inputs: Mapping[str, Staged], srcs: Tree, pins: Map
     if "user_code" in step:
         manifest["folder"] = step["user_code"]["folder"]
         manifest["srcs"] = srcs
+        manifest["discovery"] = _DISCOVERY
     if "pin" in step and step["pin"] in pins:
         manifest["pinned"] = pins[step["pin"]]
     return manifest

@@ -1,7 +1,7 @@
 """Says in the user's terms how two manifests of one step differ."""
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from modelbuild.core.changes import differing, show, value_changes
@@ -11,9 +11,9 @@ _SHOWN = 8
 
 
 def reasons(
-    step: StepPlan, old: Manifest, new: Manifest, discovered: Mapping[str, Any], observe: Callable[[str], Any]
+    step: StepPlan, old: Manifest, new: Manifest, changes: Iterable[tuple[str, Any, Any]]
 ) -> list[str]:
-    """`discovered` is what the old run observed. A change in an earlier step's output is not listed."""
+    """`changes` are in what the old run observed. A change in an earlier step's output is not listed."""
     found = list(value_changes(old["args"] or {}, new["args"] or {}))
     for name in differing(old["inputs"], new["inputs"]):
         found += _input_changes(name, step, old["inputs"].get(name), new["inputs"].get(name))
@@ -32,11 +32,9 @@ def reasons(
         )
     if old["function"] != new["function"]:
         found.append("its rule changed")
-    found += [
-        _observation(name, value, now)
-        for name, value in discovered.items()
-        if (now := observe(name)) != value
-    ]
+    if old.get("discovery") != new.get("discovery") and "folder" in old and "folder" in new:
+        found.append("this modelbuild discovers more of what it reads")
+    found += [_observation(*change) for change in changes]
     return found
 
 
@@ -80,6 +78,20 @@ def _observation(name: str, before: Any, after: Any) -> str:
             return "the cache has new records for it"
         case "env":
             return f"the variable {subject} changed"
+        case "variables":
+            return f"the variable {', '.join(differing(before, after))} changed"
+        case "search":
+            return f"the module {', '.join(differing(before, after))} would come from another folder"
+        case "plugins":
+            return f"the entry points in {subject} changed"
+        case "modules":
+            return f"the list of installed modules{subject and f' in {subject}'} changed"
+        case "untraced":
+            return "it ran where its processes could not be traced"
+        case "empty":
+            return f"{subject} changed"
+        case "program":
+            return f"the program {subject} {_verb(before, after)}"
         case "listing":
             return f"the list of files in {subject} changed"
         case "import":

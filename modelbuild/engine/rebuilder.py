@@ -13,9 +13,15 @@ from modelbuild.engine.keys import variables_of
 from modelbuild.engine.listener import Listener
 from modelbuild.engine.sources import SourceFiles
 from modelbuild.execution.protocol import Job, Reply
+from modelbuild.inputs.observer import UNTRACED
 
 if TYPE_CHECKING:
     from modelbuild.execution.protocol import Executor
+
+_UNTRACED_WARNING = (
+    "processes cannot be traced here (ptrace or seccomp is forbidden, or MODELBUILD_TRACE is off), so files "
+    "that C code or another process reads are not discovered. List them in `srcs`."
+)
 
 
 class Rebuilder:
@@ -44,6 +50,7 @@ class Rebuilder:
         self._first: dict[str, Action] = {}
         self.retry: Retry | None = None
         self._halted = False
+        self._warned = False
         #: Told the label and the step's name of each action that starts.
         self.starting: Callable[[str, str], None] = lambda label, step: None
 
@@ -119,6 +126,9 @@ class Rebuilder:
         else:
             self._store.keep(action.key, reply["result"])
             action.result = reply["result"]
+            if UNTRACED in action.result.get("discovered", ()) and not self._warned:
+                self._warned = True
+                self._listener.warn(_UNTRACED_WARNING)
         self.finished[action.label, action.key] = action
 
     def _job(self, action: Action) -> Job:

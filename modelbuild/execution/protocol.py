@@ -5,6 +5,9 @@ from typing import NotRequired, Protocol, TypedDict
 
 from modelbuild.core.plans import Digest, Manifest, RemoteConfig, Result, StepPlan
 
+#: Every worker has these variables, whatever the engine has.
+WORKER_ENV = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"}
+
 
 class Job(TypedDict):
     """All that a worker needs to run a step."""

@@ -3,6 +3,7 @@
 import os
 import stat
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from modelbuild.cache import hashing
@@ -25,6 +26,10 @@ def signature(path: str) -> str | None:
         return _signature(os.stat(path))
     except OSError:
         return None
+
+
+def first_changed(signatures: Mapping[str, str]) -> str | None:
+    return next((path for path, before in signatures.items() if signature(path) != before), None)
 
 
 def settled_digest(path: str) -> tuple[Digest, str, bool]:

@@ -8,22 +8,30 @@ from modelbuild.inputs.workspace import BUILD_FILE, STATE
 _NEVER_SOURCES = {STATE, ".git", "__pycache__"}
 
 
+def repository_of(folder: str, home: str) -> str | None:
+    """The git checkout that holds a folder. One of a whole home folder does not count."""
+    while folder and (folder == home or not os.path.exists(f"{folder}/.git")):
+        folder = folder.rpartition("/")[0]
+    return folder or None
+
+
 class Folders:
     """Paths are from the workspace root, or absolute."""
 
     def __init__(self, root: str, cache: str) -> None:
-        self._root = root
+        self.root = root
         self.cache = cache
         self._generated = {os.path.join(root, "out"), cache}
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
-        with os.scandir(os.path.normpath(os.path.join(self._root, folder))) as listing:
+        resolve = os.path.realpath if ".." in folder else os.path.normpath
+        with os.scandir(resolve(os.path.join(self.root, folder))) as listing:
             kept = [e for e in listing if e.name not in _NEVER_SOURCES and e.path not in self._generated]
         return sorted(kept, key=lambda entry: entry.name)
 
     def files(self, folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
         """The files under `folder`, relative to it and in order. Links are followed unless they loop."""
-        real = os.path.realpath(os.path.join(self._root, folder))
+        real = os.path.realpath(os.path.join(self.root, folder))
         if real in _above:
             return
         for entry in self.entries(folder):
@@ -34,14 +42,14 @@ class Folders:
 
     def matches(self, pattern: str) -> list[str]:
         """The files that a path, folder or glob stands for. A name that exists is never a glob."""
-        path = os.path.join(self._root, pattern)
+        path = os.path.join(self.root, pattern)
         if os.path.isfile(path):
             return [pattern]
         found: set[str] = set()
         for match in [pattern] if os.path.isdir(path) else self._glob(pattern):
-            if os.path.isdir(os.path.join(self._root, match)):
+            if os.path.isdir(os.path.join(self.root, match)):
                 found.update(os.path.normpath(f"{match or '.'}/{name}") for name in self.files(match))
-            elif os.path.isfile(os.path.join(self._root, match)):
+            elif os.path.isfile(os.path.join(self.root, match)):
                 found.add(match)
         return sorted(found)
 
@@ -49,8 +57,8 @@ class Folders:
         import glob
 
         generated = tuple(f"{folder}/" for folder in self._generated)
-        for match in glob.iglob(pattern, root_dir=self._root, recursive=True):
-            inside = f"{os.path.join(self._root, match)}/".startswith(generated)
+        for match in glob.iglob(pattern, root_dir=self.root, recursive=True):
+            inside = f"{os.path.join(self.root, match)}/".startswith(generated)
             if not inside and _NEVER_SOURCES.isdisjoint(match.split("/")):
                 yield match
 

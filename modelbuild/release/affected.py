@@ -158,5 +158,5 @@ def _paths_in(observations: Mapping[str, Any]) -> Iterator[str]:
         kind, _, subject = name.partition(":")
         if kind == "import":
             yield from (f"{subject}.py", f"{subject}/__init__.py")
-        elif kind in ("listing", "link") or (kind == "file" and value != "folder"):
+        elif kind in ("listing", "link", "empty") or (kind == "file" and value != "folder"):
             yield subject

@@ -52,7 +52,9 @@ def sources_of(target: Target) -> dict[str, Digest]:
         sources |= action.manifest.get("srcs", {})
     read = discovered(target, "file")
     return sources | {
-        path: value for path, value in read.items() if digests.is_digest(value) and path[0] != "/"
+        path: value
+        for path, value in read.items()
+        if digests.is_digest(value) and not path.startswith(("/", "../"))
     }
 
 

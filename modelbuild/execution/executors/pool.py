@@ -12,7 +12,7 @@ import threading
 
 from modelbuild.core import digests
 from modelbuild.core.plans import StepPlan
-from modelbuild.execution.protocol import Job, Reply
+from modelbuild.execution.protocol import WORKER_ENV, Job, Reply
 from modelbuild.system.processes import ending
 
 _MAIN = "from modelbuild.execution.workers.main import serve; serve()"
@@ -36,7 +36,7 @@ class _Worker:
             [sys.executable, "-P", "-c", _MAIN, str(loading), *(() if kind is None else ("fork", *kind))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"},
+            env={**os.environ, **WORKER_ENV},
             pass_fds=[lifeline, loading],
             start_new_session=True,
         )

@@ -11,13 +11,12 @@ import importlib
 import json
 import os
 import sys
-from typing import BinaryIO
+from collections.abc import Callable
 
 from modelbuild.core import digests
 from modelbuild.execution.protocol import Job, Reply
 from modelbuild.execution.workers.perform import failure, perform
 from modelbuild.system import atomic
-from modelbuild.system.processes import ending
 
 
 def serve() -> None:
@@ -29,6 +28,11 @@ def serve() -> None:
     os.umask(0o022)
     faulthandler.enable()
     gc.disable()
+    run: Callable[[Job], Reply] = perform
+    if forks:
+        from modelbuild.execution.workers.forking import Forker
+
+        run = Forker(jobs, replies).perform
     for module in preload:
         # If it matters, the step meets the same failure and reports it with its log.
         with contextlib.suppress(Exception):
@@ -41,7 +45,7 @@ def serve() -> None:
         job: Job = json.loads(line)
         try:
             _redirect(job["log"], 1, 2)
-            reply = _in_child(job, jobs, replies) if forks else perform(job)
+            reply = run(job)
         except OSError as error:
             reply = failure(error)
         replies.write(digests.encode(reply).encode() + b"\n")
@@ -55,24 +59,3 @@ def _redirect(path: str, *descriptors: int) -> None:
     for descriptor in descriptors:
         os.dup2(file, descriptor)
     os.close(file)
-
-
-def _in_child(job: Job, *channels: BinaryIO) -> Reply:
-    # A file in memory, since processes that the step leaves behind would hold a pipe open.
-    with open(os.memfd_create("reply"), "w+b") as answer:
-        child = os.fork()
-        if child == 0:
-            try:
-                for channel in channels:
-                    os.close(channel.fileno())
-                own = os.getpid()
-                reply = digests.encode(perform(job)).encode()
-                if os.getpid() == own:
-                    answer.write(reply)
-                    answer.flush()
-            finally:
-                os._exit(0)
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        answer.seek(0)
-        data = answer.read()
-    return json.loads(data) if data and code == 0 else {"error": f"its worker {ending(code)}"}

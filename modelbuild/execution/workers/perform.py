@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -15,21 +14,22 @@ from modelbuild.core.retry import Lost
 from modelbuild.execution.protocol import Job, Reply
 from modelbuild.execution.workers.context import Context
 from modelbuild.execution.workers.staging import collect, stage
-from modelbuild.inputs.files import signature
+from modelbuild.inputs.files import first_changed
 from modelbuild.inputs.observer import function_named
 
 
-def perform(job: Job) -> Reply:
+def perform(job: Job, watching: contextlib.AbstractContextManager[None] | None = None) -> Reply:
+    """A step of the user's code runs inside `watching`."""
     blobs = Blobs(part(job["cache"], "blobs"))
     started = time.monotonic()
-    context, watched = None, dict(job["watched"])
+    context = None
     try:
         out, scratch = Path(job["scratch"], "out"), Path(job["scratch"], "work")
-        for folder in (job["scratch"], out, scratch):
-            os.mkdir(folder)
+        for folder in (out, scratch):
+            os.makedirs(folder)
         context = Context(job, stage(job, blobs), out, scratch)
         os.chdir(scratch)
-        _call(job, context, watched)
+        _call(job, context, watching)
         context._result["files"] = collect(str(out), blobs, f"{job['scratch']}/spare")
         context._result["seconds"] = round(time.monotonic() - started, 3)
         digests.encode(context._result)  # A metric that is not JSON fails its own step.
@@ -42,11 +42,11 @@ def perform(job: Job) -> Reply:
         if context and isinstance(error, Error):
             reply["result"] = context._result
     # An edit may be the very cause of a failure, so it takes precedence.
-    changed = next((path for path, before in watched.items() if signature(path) != before), None)
+    changed = first_changed(job["watched"])
     return {"changed": changed} if changed else reply
 
 
-def _call(job: Job, context: Context, watched: dict[str, str]) -> None:
+def _call(job: Job, context: Context, watching: contextlib.AbstractContextManager[None] | None) -> None:
     step = job["step"]
     if "user_code" not in step and "preload" not in step:
         function_named(step["function"])(context)
@@ -55,26 +55,15 @@ def _call(job: Job, context: Context, watched: dict[str, str]) -> None:
     for name in step.get("env", {}):
         os.environ.pop(name, None)
     os.environ.update(job["env"])
-    if "user_code" not in step:
+    if watching is None:
         function_named(step["function"])(context)
         return
 
-    from modelbuild.inputs.discovery import Discovery
     from modelbuild.inputs.usercode import load
 
-    temporary = tempfile.tempdir = f"{job['scratch']}/tmp"
-    os.mkdir(temporary)
-    os.chdir(os.path.join(job["root"], step["user_code"]["folder"]))
-    discovery = Discovery(
-        job["root"], job["cache"], keyed_code=job["manifest"]["code"], keyed_env=step.get("env", {})
-    )
-    try:
-        with discovery:
-            own = ".py:" in step["function"]
-            (load(step["function"], job["root"], "") if own else function_named(step["function"]))(context)
-    finally:
-        watched.update(discovery.signatures())
-    context._result.setdefault("discovered", {}).update(discovery.observations())
+    with watching:
+        own = ".py:" in step["function"]
+        (load(step["function"], job["root"], "") if own else function_named(step["function"]))(context)
 
 
 def failure(error: BaseException, root: str = "") -> Reply:

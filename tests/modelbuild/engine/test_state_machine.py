@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from discovery_cases import CASES, World
 from harness import Workspace
 
 pytestmark = pytest.mark.slow
@@ -23,6 +24,21 @@ FILTERS = {
     "head -n1": lambda text: "".join(text.splitlines(True)[:1]),
     "tr a-z A-Z": str.upper,
 }
+#: Inputs that no build file names. Each has a target, which must run when it has a value that is new.
+DISCOVERED = [
+    "subprocess",
+    "sqlite",
+    "forked_pool",
+    "find",
+    "plugins",
+    "link_entered",
+    "dots_after_link",
+    "library_listing",
+    "setdefault",
+    "shell",
+    "path",
+    "python_path",
+]
 
 
 class Builds(RuleBasedStateMachine):
@@ -39,6 +55,17 @@ class Builds(RuleBasedStateMachine):
             ("cat", False, (1, 2)),
         ]
         self.past, self.done, self.written = [], set(), {}
+        self.world = World(self.workspace, self.folder / "outside")
+        self.values = dict.fromkeys(DISCOVERED, 1)
+        for name in DISCOVERED:
+            self.world.add(name, CASES[name].code)
+            self.world.change(name, 1)
+
+    @rule(values=st.dictionaries(st.sampled_from(DISCOVERED), st.integers(1, 3), min_size=1, max_size=4))
+    def change_what_is_discovered(self, values):
+        self.values |= values
+        for name, value in values.items():
+            self.world.change(name, value)
 
     @rule(name=FILES, text=TEXTS)
     def edit(self, name, text):
@@ -81,8 +108,14 @@ class Builds(RuleBasedStateMachine):
             if (action := repr((index, command, sources, deps, inputs))) not in self.done:
                 self.done.add(action)
                 new.add(f"//:t{index}")
-        assert self.workspace.build("//...").built == new
-        assert self.workspace.outputs() == outputs
+        for name, value in self.values.items():
+            if (name, value) not in self.done:
+                self.done.add((name, value))
+                new.add(f"//{name}:t")
+        assert self.workspace.build("//...", env=self.world.env).built == new
+        files = self.workspace.outputs()
+        assert {name: files[name] for name in files if name.partition("/")[0] not in DISCOVERED} == outputs
+        assert {name: int(self.world.value(name)) for name in DISCOVERED} == self.values
         self.past.append((self.files, self.targets))
 
     def write(self):
@@ -92,7 +125,7 @@ class Builds(RuleBasedStateMachine):
             # Every file gets the same mtime, so that only content can tell them apart.
             os.utime(self.workspace.write(f"src/{name}", text), (10**9, 10**9))
         self.written = self.files
-        self.workspace.write("buildfile.toml", "")
+        self.workspace.write("buildfile.toml", '[workspace]\nrules = ["rules.py"]\n')
         for index, (command, reads, deps) in enumerate(self.targets):
             paths = ["/dev/null", *["src/*"] * reads, *(f"${{:t{dep}}}/result" for dep in deps)]
             script = f"cat {' '.join(paths)} | {command} > ${{out}}/result # {index}"
@@ -101,7 +134,7 @@ class Builds(RuleBasedStateMachine):
     def teardown(self):
         if self.past:
             clean = self.workspace.copy(self.folder / "clean")
-            clean.build("//...")
+            clean.build("//...", env=self.world.env)
             assert clean.outputs() == self.workspace.outputs()
         shutil.rmtree(self.folder)
 

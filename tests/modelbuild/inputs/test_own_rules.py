@@ -6,21 +6,8 @@ import sys
 
 import pytest
 
+from discovery_cases import CALL, RULES
 from harness import REPOSITORY
-
-RULES = """
-    from modelbuild.api import PythonName, PythonRule
-
-    class Call(PythonRule):
-        rule = "call"
-        fan_out = "device"
-        function: PythonName
-        device: str = ""
-
-        def run(self, context):
-            (context.out / "result").write_text(f"{context.load(self.function.text)()}{self.device}")
-"""
-CALL = '[target.{}]\nrule = "call"\nfunction = "{}"\n'
 
 
 @pytest.fixture
@@ -107,12 +94,12 @@ def test_where_packages_are_installed_stays_out_of_the_key(calls, tmp_path):
         assert result(workspace, env=env) == ("here.py", runs)
 
 
-def test_srcs_cover_what_cannot_be_seen(calls):
-    calls.write("code/main.py", "import subprocess\nvalue = lambda: subprocess.getoutput('cat hidden.txt')")
+def test_srcs_join_the_key_even_if_nothing_is_seen_to_read_them(calls):
+    calls.write("code/main.py", "value = lambda: 1")
     calls.edit("buildfile.toml", 'rule = "call"', 'rule = "call"\nsrcs = ["hidden.txt"]')
     for text in ("one", "two"):
         calls.write("hidden.txt", text)
-        assert result(calls) == (text, True)
+        assert result(calls) == ("1", True)
 
 
 def test_the_rule_s_own_code_joins_the_key(calls):
