@@ -11,6 +11,7 @@ from modelbuild.core.retry import Changed, Lost, Retry
 from modelbuild.engine.actions import Action, ActionFailure
 from modelbuild.engine.keys import variables_of
 from modelbuild.engine.listener import Listener
+from modelbuild.engine.notes import Notes
 from modelbuild.engine.sources import SourceFiles
 from modelbuild.execution.protocol import Job, Reply
 from modelbuild.inputs.observer import UNTRACED
@@ -96,12 +97,14 @@ class Rebuilder:
     def _run(self, action: Action, executor: "Executor") -> None:
         job = self._job(action)
         started = 0.0
+        notes = Notes(job["log"], lambda text: self._listener.note(f"note: {action.label}: {text}"))
 
         def start() -> bool:
             nonlocal started
             if not started and self._may_start():
                 started = time.time()
                 self._listener.action_started(action)
+                notes.follow()
                 self.starting(action.label, action.step["name"])
             return bool(started)
 
@@ -110,6 +113,7 @@ class Rebuilder:
         finally:
             if started:
                 action.ran = (started, time.time())
+                notes.finish()
                 self._listener.action_ended(action)
         if reply is not None:
             self._accept(action, reply, job["log"])

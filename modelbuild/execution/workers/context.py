@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Context:
     """A step reads its inputs, writes files under `out`, and raises `ActionError` to fail.
 
-    What it prints goes to its log.
+    What it prints goes to its log. A line that begins with `note: ` is also shown while it runs.
     """
 
     def __init__(self, job: Job, inputs: dict[str, Path], out: Path, scratch: Path) -> None:

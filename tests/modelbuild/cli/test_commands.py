@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import subprocess
 import sys
 
@@ -56,3 +57,17 @@ def test_progress_is_live_on_a_terminal_and_plain_elsewhere(pipeline):
         while chunk := reader.read(4096):
             shown += chunk
     assert build.wait() == 0 and b"\x1b[" in shown and b"//text:twice built" in shown
+
+
+def test_a_step_s_notes_are_shown_while_it_runs(workspace, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    noise = f"echo 'a.c: note: quiet'; printf '{'x' * 2000}note: quiet\\n'"
+    workspace.command("slow", f"{noise}; echo 'note: wait'; cat {pipe}; echo 'note: over' >&2", outs=[])
+    for _ in range(2):  # The first run's log is not heard again.
+        build = workspace.start("build", "//:slow")
+        assert next(line for line in build.stderr if "note" in line) == "note: //:slow: wait\n"
+        pipe.write_text("")
+        assert [line for line in build.stderr if "note" in line] == ["note: //:slow: over\n"]
+        assert build.wait() == 0
+        for part in (workspace.cache / "v1").glob("index*"):
+            shutil.rmtree(part) if part.is_dir() else part.unlink()
