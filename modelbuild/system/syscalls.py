@@ -47,7 +47,12 @@ def _at(*operations: Operation | None) -> tuple[PathArgument, ...]:
 
 
 OPENAT2 = Syscall(437, 437, _at(None))
+#: These name no file, but cannot work: nothing is traced twice, and a child that `CLONE_UNTRACED` hides
+#: from the tracer keeps the filter. Other clones are not stopped.
+PTRACE, HIDDEN_CLONE = Syscall(101, 117, ()), Syscall(56, 220, ())
 _SYSCALLS = {
+    "ptrace": PTRACE,
+    "clone": HIDDEN_CLONE,
     "open": Syscall(2, None, _plain(None)),
     "openat": Syscall(257, 56, _at(None)),
     "openat2": OPENAT2,
@@ -85,6 +90,7 @@ _SYSCALLS = {
 _ARCHITECTURES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
 _IO_URING_SETUP = 425
 _AT_EMPTY_PATH = 0x1000
+_CLONE_UNTRACED = 0x800000
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _TRACE, _FAIL = 0x7FFF0000, 0x7FF00000, 0x00050000
@@ -133,6 +139,8 @@ def install_filter() -> None:
         if call.flags is not None:
             flags = _ARGUMENTS + 8 * call.flags
             verdict = [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), allow, trace]
+        elif call is HIDDEN_CLONE:
+            verdict = [(_LOAD, 0, 0, _ARGUMENTS), (_IF_ANY_BIT, 0, 1, _CLONE_UNTRACED), trace, allow]
         program += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
     # io_uring opens files without a system call. Its users do without it, as they must under Docker.
     program += [(_IF_EQUAL, 0, 1, _IO_URING_SETUP), (_RETURN, 0, 0, _FAIL | errno.ENOSYS), allow]

@@ -12,6 +12,7 @@ import functools
 import os
 import posix
 import signal
+import stat
 import struct
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from typing import Protocol
 from modelbuild.system import syscalls
 from modelbuild.system.syscalls import Operation, checked
 
-#: Set to `off`, it turns tracing off: a traced process can use neither a debugger nor `sudo`.
+#: Set to `off`, it turns tracing off.
 SWITCH = "MODELBUILD_TRACE"
 
 _CONT, _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 7, 0x4206, 0x4207, 0x4208, 0x420E
@@ -52,6 +53,9 @@ class Watcher(Protocol):
         """The command line of the program that is about to be executed."""
 
     def message(self, text: str, thread: int) -> None: ...
+
+    def hindered(self, need: str) -> None:
+        """A process is about to do what it cannot while it is traced."""
 
 
 def send(text: str) -> None:
@@ -105,6 +109,8 @@ class _Trial:
     def message(self, text: str, thread: int) -> None:
         self.heard = True
 
+    def hindered(self, need: str) -> None: ...
+
 
 def _try() -> None:
     def speak() -> None:
@@ -113,6 +119,15 @@ def _try() -> None:
 
     if run(speak, trial := _Trial()) != 0 or not trial.heard:
         raise OSError("the tracer heard nothing")
+
+
+def _changes_identity(program: str) -> bool:
+    """Whether it runs as another user or group, as `sudo` does."""
+    status = os.stat(program)
+    return bool(
+        (status.st_mode & stat.S_ISUID and status.st_uid != os.geteuid())
+        or (status.st_mode & stat.S_ISGID and status.st_gid != os.getegid())
+    )
 
 
 class _Tracer:
@@ -172,6 +187,8 @@ class _Tracer:
         checked(_ptrace(_GET_SYSCALL_INFO, thread, _CALL.size, self._info))
         number, *arguments = _CALL.unpack_from(self._info)
         call = self._calls.get(number)
+        if call in (syscalls.PTRACE, syscalls.HIDDEN_CLONE):
+            self._watcher.hindered("ptrace, as debuggers and leak checkers do")
         for operation, position, at in call.paths if call else ():
             name = self._string(thread, arguments[position])
             if name.startswith(_MESSAGE):
@@ -190,6 +207,8 @@ class _Tracer:
             if operation == "execute":
                 self._watcher.arguments(self._strings(thread, arguments[position + 1]))
                 self._forget_memory(thread)
+                if _changes_identity(path := os.path.join(base, os.fsdecode(name))):
+                    self._watcher.hindered(f"the privileges of {path}")
 
     def _strings(self, thread: int, address: int) -> list[str]:
         words: list[str] = []

@@ -4,13 +4,13 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from modelbuild.core import digests
 from modelbuild.execution.protocol import WORKER_ENV, Job, Reply
 from modelbuild.inputs.discovery.hooks import Hooks
 from modelbuild.inputs.discovery.recorder import Recorder, Surroundings
 from modelbuild.inputs.files import first_changed
-from modelbuild.inputs.observer import UNTRACED
 
 
 class Watch:
@@ -18,7 +18,7 @@ class Watch:
 
     def __init__(self, job: Job, surroundings: Surroundings, traced: bool) -> None:
         self._job = job
-        self.traced = traced
+        self._traced = traced
         temporary = f"{job['scratch']}/tmp"
         os.makedirs(temporary)
         # A socket's path is at most 107 bytes, and multiprocessing puts some here. So it gets a short name.
@@ -39,7 +39,7 @@ class Watch:
         """In the child, around the step's function."""
         tempfile.tempdir = self._short
         os.environ.update({**self._env, **self._job["env"]})
-        with Hooks(self.recorder, self.traced):
+        with Hooks(self.recorder, self._traced):
             os.chdir(os.path.join(self._job["root"], self._job["step"]["user_code"]["folder"]))
             yield
 
@@ -47,11 +47,11 @@ class Watch:
         if changed := first_changed(self.recorder.signatures()):
             return {"changed": changed}
         if "result" in reply and "error" not in reply:
-            found = self.recorder.observations(digests.encode(self._job["step"].get("args")))
-            reply["result"].setdefault("discovered", {}).update(
-                found, **({} if self.traced else {UNTRACED: True})
-            )
+            reply["result"].setdefault("discovered", {}).update(self.observations())
         return reply
+
+    def observations(self) -> dict[str, Any]:
+        return self.recorder.observations(digests.encode(self._job["step"].get("args")))
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -72,6 +72,8 @@ class Recorder:
         self._commands: set[str] = set()
         self._reads_any_variable = False
         self._ended = False
+        #: What the step needed and could not have while it was traced.
+        self.denied: str | None = None
 
     def access(self, operation: Operation, base: str, path: str, thread: int, direct: bool = False) -> None:
         """`direct` if the user's Python does it itself, rather than a library or another program."""
@@ -97,6 +99,9 @@ class Recorder:
         if not self._ended:
             with contextlib.suppress(OSError):
                 getattr(self, f"_on_{name}")(thread, *arguments)
+
+    def hindered(self, need: str) -> None:
+        self.denied = need
 
     def signatures(self) -> dict[str, str]:
         """The files that were read, as they were then."""

@@ -4,12 +4,13 @@ import ctypes
 import os
 import shutil
 import struct
+import subprocess
 
 import psutil
 import pytest
 
 from discovery_cases import CASES, FILES, SEARCH_PATH, VARIABLES, World, put
-from harness import Workspace
+from harness import Workspace, require
 
 
 @pytest.fixture
@@ -161,6 +162,37 @@ def test_signals_and_job_control_work_and_no_process_is_left(world):
     with pytest.raises(psutil.NoSuchProcess):
         if psutil.Process(left := int(world.value("signals"))).status() == psutil.STATUS_ZOMBIE:
             raise psutil.NoSuchProcess(left)
+
+
+READER = """
+#include <stdio.h>
+#include <stdlib.h>
+int main(void) {
+    FILE *file = fopen("a", "r");
+    int digit = fgetc(file);
+    volatile int kept = digit == '2' && malloc(8) != NULL;
+    return fclose(file) + !putchar(digit) + 0 * kept;
+}
+"""
+
+
+def test_static_emulated_and_sanitized_programs_run_and_are_seen(world):
+    emulator = f"qemu-{os.uname().machine}"
+    require(shutil.which("cc") and shutil.which(emulator), "a C compiler and qemu-user")
+    put(world.outside / "reader.c", READER)
+    for name, flag in [("static", "-static"), ("leaks", "-fsanitize=address")]:
+        subprocess.run(["cc", flag, "reader.c", "-o", name], cwd=world.outside, check=True)
+    world.add("static", "return sh(OUTSIDE + '/static')")
+    world.add("emulated", f"return sh('{emulator} ' + OUTSIDE + '/static')")
+    # LeakSanitizer stops its own threads with ptrace, and fails where it cannot.
+    world.add("leaks", "return sh(OUTSIDE + '/leaks >log 2>&1; echo $?; grep -c leaked log; rm log')")
+    for digit, leaks in [("1", ["0", "0"]), ("2", ["1", "1"])]:
+        for name in ("static", "emulated", "leaks"):
+            put(world.workspace / name / "a", digit)
+        assert world.build() == {"static", "emulated", "leaks"}
+        assert [world.value("static"), world.value("emulated")] == [digit, digit]
+        assert world.value("leaks").split() == leaks
+    assert not world.build() and world.outcome.stderr.count("it needs ptrace") == 1
 
 
 def forbid_ptrace():
