@@ -17,7 +17,7 @@ class Normalizer:
         self.warnings = []
         self.metrics = {}
 
-    def __call__(self, checkpoint, **attributes):
+    def __call__(self, checkpoint, adapter=None, **attributes):
         """The output's bytes, for a path or for an object that is first given to `torch.save`."""
         out = self._folder / f"out{next(self._numbers)}"
         out.mkdir()
@@ -25,10 +25,12 @@ class Normalizer:
             torch.save(checkpoint, out.with_suffix(".pt"))
             checkpoint = out.with_suffix(".pt")
         defaults = {"select": None, "drop": [], "rename": {}, "dtype": None, "allow_infinite": []}
+        inputs = {"checkpoint": checkpoint, "adapter": adapter}
         normalize.run(
             SimpleNamespace(
                 args=defaults | attributes,
-                input=lambda name: checkpoint,
+                input=inputs.get,
+                has_input=inputs.get,
                 out=out,
                 warn=self.warnings.append,
                 metric=self.metrics.__setitem__,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from modelbuild.api import ActionError, Context
 from modelbuild_rules.checkpoint.steps import VerifyArguments
+from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_CONFIG
 from modelbuild_rules.shared.checkpoints.layout import CONFIG, names_below
 
 
@@ -15,7 +16,7 @@ def verify(context: Context) -> None:
 def verify_download(context: Context) -> None:
     """The hub shows each file's digest, so for weights in one file that is the digest to declare."""
     folder = context.input("path")
-    weights = [name for name in names_below(folder) if name != CONFIG]
+    weights = [name for name in names_below(folder) if name not in (CONFIG, ADAPTER_CONFIG)]
     _require(folder / weights[0] if len(weights) == 1 else folder, VerifyArguments.of(context).sha256)
 
 

@@ -10,6 +10,7 @@ from modelbuild.api import ActionError, Context, MachineError
 from modelbuild_rules.checkpoint.digest import sha256
 from modelbuild_rules.checkpoint.steps import DownloadArguments, ResolveArguments, ResolveResults
 from modelbuild_rules.shared.checkpoints import layout
+from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_FILES
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -76,7 +77,9 @@ def download(context: Context) -> None:
     snapshot = Snapshot(model, (context.input("commit") / "commit").read_text(), context.scratch)
     entry = snapshot.entry_file()
     wanted = {entry, layout.CONFIG} & snapshot.names
-    if entry.endswith(layout.INDEX):
+    if entry in ADAPTER_FILES:
+        wanted |= {ADAPTER_CONFIG} & snapshot.names
+    elif entry.endswith(layout.INDEX):
         wanted |= set(layout.weight_map(entry, snapshot.fetch(entry).read_bytes()).values())
     elif entry == layout.DISTRIBUTED:
         wanted |= {name for name in snapshot.names if name.endswith(".distcp") and "/" not in name}

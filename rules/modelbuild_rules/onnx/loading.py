@@ -7,12 +7,15 @@ from collections.abc import Collection, Iterator
 import torch
 
 from modelbuild.api import ActionError
+from modelbuild_rules.onnx import reparametrized
 from modelbuild_rules.onnx.steps import LoadingResults
+from modelbuild_rules.shared.checkpoints.adapters import HOW_TO_MERGE, adapter_tensors
 from modelbuild_rules.shared.checks.user_errors import users_code
 
 Weights = dict[str, torch.Tensor]
 
 _SHOWN = 8
+_ADVICE = "Check `model` and `args`, or use `select`, `rename` or `drop` in the weights target."
 
 
 def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
@@ -21,6 +24,7 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
         _prefix_changes(weights, wanted), key=lambda change: len(wanted.keys() & _moved(weights, *change))
     )
     weights = _moved(weights, removed, added)
+    folded = reparametrized.fold(model, weights, wanted)
     # Older code saved buffers that the model now computes for itself.
     computed = sorted(
         (weights.keys() - wanted.keys()) & dict(model.named_buffers(remove_duplicate=False)).keys()
@@ -44,12 +48,15 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
         "of the wrong shape": list(misshapen.values()),
     }
     if any(problems.values()):
-        raise ActionError(_report(type(model).__name__, problems, removed, added))
+        advice = _adapter_advice(weights, result.unexpected_keys)
+        advice = advice or reparametrized.advice(result.missing_keys, result.unexpected_keys) or _ADVICE
+        raise ActionError(f"{_report(type(model).__name__, problems, removed, added)}\n{advice}")
     return LoadingResults(
         prefix_added=added or None,
         prefix_removed=removed or None,
         tied_restored=restored or None,
         keys_ignored=computed or None,
+        weights_folded=folded or None,
     )
 
 
@@ -126,6 +133,16 @@ def _report(model: str, problems: dict[str, list[str]], removed: str, added: str
             lines += [f"    and {len(keys) - _SHOWN} more"] if len(keys) > _SHOWN else []
     if any(key.endswith("_extra_state") for keys in problems.values() for key in keys):
         lines.append("Weights hold only tensors. Pass other extra state to the model in `args`.")
-    return "\n".join(
-        [*lines, "Check `model` and `args`, or use `select`, `rename` or `drop` in the weights target."]
+    return "\n".join(lines)
+
+
+def _adapter_advice(weights: Weights, unexpected: Collection[str]) -> str | None:
+    if not (surplus := adapter_tensors(unexpected)):
+        return None
+    module = surplus[0].partition(".lora_")[0]
+    if weights.keys() & {f"{module}.weight", f"{module}.base_layer.weight"}:
+        return f"The checkpoint holds a LoRA adapter beside the base layers. {HOW_TO_MERGE}"
+    return (
+        "The checkpoint is only a LoRA adapter. In the weights target, name the base model as `checkpoint` "
+        "and this one as `adapter`, to merge them."
     )

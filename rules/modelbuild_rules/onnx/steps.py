@@ -34,6 +34,7 @@ class LoadingResults(Results):
     prefix_removed: str | None
     tied_restored: list[str] | None
     keys_ignored: list[str] | None
+    weights_folded: list[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)

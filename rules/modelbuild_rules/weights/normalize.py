@@ -1,4 +1,4 @@
-"""The step of `weights`: select, name, convert, write, and read back."""
+"""The step of `weights`: select, name, merge, convert, write, and read back."""
 
 import shutil
 from collections.abc import Mapping
@@ -9,9 +9,11 @@ import numpy as np
 
 from modelbuild.api import ActionError, Context, MachineError
 from modelbuild_rules.shared.checkpoints import safetensors_file
+from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_FILES, adapter_tensors
 from modelbuild_rules.shared.checkpoints.reader import read_checkpoint
 from modelbuild_rules.shared.checkpoints.tensor import DTYPES_BY_NAME, Index, StoredTensor, Unreadable
-from modelbuild_rules.weights import keys, selection
+from modelbuild_rules.weights import adapter, keys, selection
+from modelbuild_rules.weights.lora_config import read_config
 from modelbuild_rules.weights.steps import WeightsArguments, WeightsResults
 
 
@@ -30,6 +32,7 @@ def run(context: Context) -> None:
     tensors = {name: tensor for name, tensor in tensors.items() if name not in dropped}
     if not tensors:
         raise ActionError("`drop` leaves no tensor.")
+    adapter.judge_drop(dropped, tensors, context.has_input("adapter"), context.warn)
     if dequantized := [name for name, tensor in tensors.items() if tensor.dequantized]:
         context.warn(
             f"{contents.name} is from a quantized model. {len(dequantized)} of its tensors, such as "
@@ -38,11 +41,13 @@ def run(context: Context) -> None:
         )
 
     # Before the values are read: many views of one storage can make a small file a huge one.
-    converted = {name: _converted(name, tensor, args.dtype) for name, tensor in tensors.items()}
-    _require_space(sum(tensor.nbytes for tensor in converted.values()), context.out)
+    _require_space(sum(_converted(*item, args.dtype).nbytes for item in tensors.items()), context.out)
     _require_finite(contents.name, tensors, may_be_infinite)
 
-    converted = keys.rename(converted, args.rename)
+    tensors, merged = keys.rename(tensors, args.rename), None
+    if context.has_input("adapter") or args.adapter_config is not None:
+        tensors, merged = _with_adapter(context, args, tensors)
+    converted = {name: _converted(name, tensor, args.dtype) for name, tensor in tensors.items()}
     output = context.out / "weights.safetensors"
     safetensors_file.write(converted, output)
     _compare(converted, output)
@@ -52,7 +57,34 @@ def run(context: Context) -> None:
         parameters=sum(tensor.size for tensor in converted.values()),
         bytes=output.stat().st_size,
         selected=None if selected == selection.TOP else selected,
+        merged=merged,
     ).report(context)
+
+
+def _with_adapter(
+    context: Context, args: WeightsArguments, tensors: adapter.Tensors
+) -> tuple[adapter.Tensors, int]:
+    """The merged tensors, and how many layers were adapted."""
+    is_separate = context.has_input("adapter")
+    path = context.input("adapter" if is_separate else "checkpoint")
+    config = read_config(path if path.is_dir() else None, args.adapter_config or {})
+    if is_separate:
+        if own := adapter_tensors(tensors):
+            raise ActionError(
+                f"`checkpoint` holds an adapter of its own, with such tensors as '{own[0]}'. Name the base "
+                "model there, or merge its own with `adapter_config` in place of `adapter`."
+            )
+        contents = read_checkpoint(next((path / n for n in ADAPTER_FILES if (path / n).is_file()), path))
+        base, parts = tensors, keys.unwrap(selection.select(contents.tree, None)[1])
+        _require_space(sum(tensor.nbytes for tensor in parts.values()), context.out)
+        _require_finite(contents.name, parts, set())
+    else:
+        base, parts = {}, tensors
+    parsed = adapter.parse(parts)
+    merged = adapter.merge(base, parsed, config, context.warn)
+    given = {*base.values(), *parts.values()}
+    _require_finite("the merged model", {name: t for name, t in merged.items() if t not in given}, set())
+    return merged, len(parsed.layers)
 
 
 def _converted(name: str, tensor: StoredTensor, dtype: str | None) -> StoredTensor:

@@ -4,10 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from modelbuild.api import Dep, Needs, Planning, Rule, Step
+from modelbuild.api import Attributes, Dep, Needs, Planning, Rule, Step
 from modelbuild_rules.weights.steps import WeightsArguments
 
 _LONG_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class AdapterConfig(Attributes):
+    lora_alpha: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    use_rslora: bool | None = None
+    fan_in_fan_out: bool | None = None
+    alpha_pattern: dict[str, float] | None = None
 
 
 class Weights(Rule):
@@ -18,6 +25,10 @@ class Weights(Rule):
 
     checkpoint: Annotated[Dep, Needs("checkpoint")]
     """The checkpoint to read."""
+    adapter: Annotated[Dep, Needs("checkpoint")] | None = None
+    """A LoRA adapter as PEFT saves it, which is merged in."""
+    adapter_config: AdapterConfig | None = None
+    """Settings in place of those of `adapter_config.json`. Alone, it merges the adapter in `checkpoint`."""
     select: Annotated[str, Field(min_length=1)] | None = None
     """Which set of tensors to take, by its dotted path, when the checkpoint holds several."""
     drop: list[str] = Field(default_factory=list)
@@ -36,14 +47,16 @@ class Weights(Rule):
             rename=self.rename,
             dtype=self.dtype and _LONG_NAMES.get(self.dtype, self.dtype),
             allow_infinite=self.allow_infinite,
+            adapter_config=self.adapter_config and self.adapter_config.model_dump(exclude_none=True),
         )
+        inputs = {"checkpoint": self.checkpoint, **({"adapter": self.adapter} if self.adapter else {})}
         return [
             Step(
                 "normalize",
                 "modelbuild_rules.weights.normalize:run",
                 args=args.json(),
-                inputs={"checkpoint": self.checkpoint},
-                links=["checkpoint"],
+                inputs=inputs,
+                links=list(inputs),
                 tools=["ml-dtypes", "numpy", "safetensors"],
             )
         ]

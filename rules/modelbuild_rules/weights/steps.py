@@ -1,6 +1,7 @@
 """What the step of `weights` takes and reports."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from modelbuild_rules.shared.contracts import Arguments, Results
 
@@ -13,6 +14,7 @@ class WeightsArguments(Arguments):
     #: By its long name, such as `float16`.
     dtype: str | None = None
     allow_infinite: list[str]
+    adapter_config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +24,5 @@ class WeightsResults(Results):
     bytes: int
     #: The dotted path of the set of tensors that was taken, unless that is the whole checkpoint.
     selected: str | None
+    #: The layers that an adapter changed.
+    merged: int | None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from modelbuild.api import ActionError
+from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_FILES
 
 CONFIG = "config.json"
 DISTRIBUTED = ".metadata"
@@ -51,6 +52,7 @@ def entry_file(names: Collection[str], read: Callable[[str], bytes]) -> str:
         found = indexes + [name for name in top if name + INDEX in indexes]
     else:
         found = [name for name in top if is_weights(name)]
+        found = [ADAPTER_FILES[0]] if set(found) == set(ADAPTER_FILES) else found
         found = found or (top if len(names) == 1 else [])
     if shards := [name for name in found if _SHARD.fullmatch(name) and "1-of-00001." not in name]:
         raise ActionError(
