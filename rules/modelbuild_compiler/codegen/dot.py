@@ -22,6 +22,6 @@ def multiply_add(step: Dot, total: Expr, data: Expr, weights: Expr) -> Expr:
     if step.intrinsic is None:
         return cast(data, step.result) * cast(weights, step.result) + total
     dtype = vector(step.result, step.lanes)
-    if step.name == "pmaddwd":
+    if not step.accumulates:
         return tirx.call_llvm_pure_intrin(dtype, step.intrinsic, data, weights) + total
     return tirx.call_llvm_pure_intrin(dtype, step.intrinsic, total, data, weights)

@@ -10,7 +10,13 @@ import numpy as np
 from modelbuild_compiler.target.processor import Processor
 
 # For each way of summing 8-bit products: the type that the data must have, and the products in one lane.
-_INTEGER_DOTS = {"vnni": ("uint8", 4), "sdot": ("int8", 4), "pmaddwd": ("int16", 2), "smlal": ("int16", 1)}
+_INTEGER_DOTS = {
+    "vnni": ("uint8", 4),
+    "sdot": ("int8", 4),
+    "pmaddwd": ("int16", 2),
+    "smlal": ("int16", 1),
+    "wasm_dot": ("int16", 2),
+}
 _PLAIN = ("fma", "reduction_fma", "smlal")
 _INTRINSICS = {
     ("vnni", 16): "llvm.x86.avx512.vpdpbusd.512",
@@ -19,6 +25,7 @@ _INTRINSICS = {
     ("pmaddwd", 16): "llvm.x86.avx512.pmaddw.d.512",
     ("pmaddwd", 8): "llvm.x86.avx2.pmadd.wd",
     ("pmaddwd", 4): "llvm.x86.sse2.pmadd.wd",
+    ("wasm_dot", 4): "llvm.wasm.dot",
 }
 
 
@@ -37,6 +44,11 @@ class Dot:
     def sum_lanes(self) -> int:
         """The lanes of a register of sums. Vectorized along the reduction, one sum fills them all."""
         return self.group if self.name == "reduction_fma" else self.lanes
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether the instruction takes the sums too. If not, it gives only the products' share of them."""
+        return self.name not in ("pmaddwd", "wasm_dot")
 
     @property
     def intrinsic(self) -> str | None:

@@ -36,6 +36,11 @@ def processor_of(machine: Machine) -> Processor:
     features = enabled_features(machine)
     if machine.triple.startswith("aarch64"):
         return Processor(16, 32, machine.cores, "sdot" if "dotprod" in features else "smlal", 256 << 10)
+    if machine.triple.startswith("armv7"):
+        return Processor(16, 16, machine.cores, "smlal", 128 << 10)
+    if machine.triple.startswith("wasm32"):
+        # The engine allots registers. On x86 it has 16, keeps two for itself and needs one for each product.
+        return Processor(16, 13, machine.cores, "wasm_dot" if "simd128" in features else "smlal", 256 << 10)
     if "avx512bw" in features:
         return Processor(64, 32, machine.cores, "vnni" if "avx512vnni" in features else "pmaddwd", 768 << 10)
     if "avx2" in features:

@@ -1,6 +1,7 @@
 """Runs a library that this process cannot load, in a small program of its own system."""
 
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -12,7 +13,7 @@ import numpy as np
 
 from modelbuild.api import ActionError
 from modelbuild.runtime.api import Device, Manifest, linux_on, read_manifest
-from modelbuild_rules.shared.toolchain import android, emulator, programs
+from modelbuild_rules.shared.toolchain import android, emulator, javascript, programs
 from modelbuild_rules.shared.toolchain.folder import writable_tools_folder
 
 Arrays = Mapping[str, np.ndarray]
@@ -85,6 +86,9 @@ def run_as_guest(library: Path, feeds: Sequence[Arrays]) -> list[dict[str, np.nd
 def _command(manifest: Manifest, folder: Path) -> list[str]:
     guest = guest_of(manifest.device)
     start = launcher(guest)
+    if guest.architecture == "wasm32":
+        # Node would follow a link, and then look for the module beside its target.
+        return [*start, "--preserve-symlinks", shutil.copy(javascript.RUN_FILES, folder)]
     (folder / "run.c").write_text(programs.source_for("run_files.c.in", manifest), encoding="ascii")
     program = programs.compile_program("run", replace(manifest, device=guest), folder)
     if guest != manifest.device and manifest.symbol and not manifest.static:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from modelbuild.runtime.api import STATIC_FILE, Device, required_bits
 from modelbuild_compiler.emit.files import KERNELS_FILE, SOURCE_FILE, Interfaces, exported_names
-from modelbuild_rules.shared.toolchain import android, zig
+from modelbuild_rules.shared.toolchain import android, javascript, zig
 
 if TYPE_CHECKING:
     from modelbuild_compiler.emit.library import LibraryCode
 
 _OBJECTS = ("library.o", KERNELS_FILE)
+_WASM_STACK_BYTES = 1 << 20
 
 
 def link_library(code: "LibraryCode", device: Device, folder: Path, *, static: bool) -> None:
@@ -28,6 +29,8 @@ def link_library(code: "LibraryCode", device: Device, folder: Path, *, static: b
         else:
             link_shared(_OBJECTS, code.symbol, interfaces, device, Path(scratch), output)
     (folder / f"{code.symbol}.h").write_text(code.header, encoding="ascii")
+    if javascript.MODULE_FILE in device.target.companions:
+        (folder / javascript.MODULE_FILE).write_text(javascript.module_for(code), encoding="ascii")
 
 
 def link_for_tvm(code: Any, device: Device, output: Path) -> None:
@@ -56,6 +59,13 @@ def link_shared(
             objects, ["--version-script=exports", "-soname", android.soname(symbol)], output, device, scratch
         )
         return
+    if system == "WebAssembly":
+        # With no start-up code it imports nothing, so any engine can run it.
+        exports = [f"-Wl,--export={name}" for name in (*names, *javascript.NEEDED_EXPORTS)]
+        flags = ["-mexec-model=reactor", f"-Wl,-z,stack-size={_WASM_STACK_BYTES}", *exports]
+        zig.cc(["-o", output, *objects, *flags], device, scratch)
+        output.chmod(0o644)
+        return
     if system == "Windows":
         (scratch / "model.def").write_text("\n".join(["EXPORTS", *names, ""]))
         flags = ["model.def", f"-Wl,--out-implib,{output.stem}.lib"]
@@ -73,7 +83,8 @@ def _compile(code: "LibraryCode", interfaces: Interfaces, device: Device, scratc
         *code.write(scratch, interfaces),
         *(android.C_FLAGS if device.target.system == "Android" else ()),
     ]
-    zig.cc(["-c", "-Os", "-fPIC", *flags, SOURCE_FILE, "-o", _OBJECTS[0]], device, scratch)
+    flags += [] if device.architecture == "wasm32" else ["-fPIC"]
+    zig.cc(["-c", "-Os", *flags, SOURCE_FILE, "-o", _OBJECTS[0]], device, scratch)
 
 
 def _archive_format(device: Device) -> list[str]:
