@@ -14,3 +14,19 @@ def pytest_collection_modifyitems(items):
 def workspace(tmp_path):
     """An empty workspace with a cache of its own."""
     return Workspace(tmp_path / "workspace", tmp_path / "cache")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    from clusters import Cluster  # Importing Dask takes a second.
+
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    try:
+        cluster.add_worker("plain")
+        cluster.add_worker("with-gpu", "--resources", "gpu=1")
+        cluster.wait_for(2)
+        yield cluster
+    finally:
+        for process in cluster.processes.values():
+            process.kill()
+            process.wait()

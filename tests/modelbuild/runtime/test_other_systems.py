@@ -63,7 +63,6 @@ def test_it_imports_and_counts_cores_elsewhere(tmp_path, platform):
     assert int(python(code, pretend.system_is(tmp_path, platform))) == os.cpu_count()
 
 
-@pytest.mark.xfail(strict=True, reason="`load` needs TVM's runtime for Linux as soon as it is imported")
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_its_public_names_import_elsewhere(tmp_path, platform):
     code = "from modelbuild.runtime import *; print(load.__name__, Model.__name__, ModelError.__name__)"

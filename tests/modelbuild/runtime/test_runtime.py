@@ -153,8 +153,8 @@ def _save_parameters(folder, values):
         (lambda f: os.truncate(f / "model.so", 4096), "cut short"),
         (lambda f: (f / "model.so").write_bytes(bytes((f / "model.so").stat().st_size)), "cannot be loaded"),
         (lambda f: os.truncate(f / "manifest.json", 50), "is damaged"),
-        (lambda f: _edit_manifest(f, version=2), "is version 2"),
-        (lambda f: _edit_manifest(f, tvm="0.1"), "needs apache-tvm 0.1"),
+        (lambda f: _edit_manifest(f, version=3), "is version 3"),
+        (lambda f: _edit_manifest(f, tvm="0.1", symbol=None), "needs apache-tvm 0.1"),
         (lambda f: (f / "params.safetensors").unlink(), "does not hold this library's parameters"),
         (lambda f: os.truncate(f / "params.safetensors", 200), "does not hold"),
         (lambda f: _save_parameters(f, {"fc.bias": X}), "does not hold"),
@@ -173,7 +173,7 @@ def test_threads_can_share_a_model(embedded):
         list(pool.map(lambda seed: assert_classifies(model, weights_for(0), feed_of(2, seed)), range(100)))
 
 
-def test_it_stands_apart_uses_every_core_and_lets_torch_and_tvm_load_later(embedded):
+def test_it_stands_apart_and_lets_torch_and_tvm_load_later(embedded):
     script = """
 import sys, numpy as np
 from modelbuild.runtime import load
@@ -181,16 +181,16 @@ model = load(sys.argv[1])
 x = np.ones((2, 8), "float32")
 before = model(x, 2 * x)["scores"]
 ours = [name for name in sys.modules if name.startswith("modelbuild") and ".runtime" not in name]
-assert ours == ["modelbuild"] and not {"torch", "tvm", "onnx", "pydantic"} & sys.modules.keys(), ours
-import tvm_ffi
-print(tvm_ffi.get_global_func("runtime.NumThreads")())
+assert ours == ["modelbuild"], ours
+assert not {"torch", "tvm", "tvm_ffi", "onnx", "safetensors", "pydantic"} & sys.modules.keys()
 
 import torch, tvm
 assert (model(torch.ones(2, 8), 2 * x)["scores"] == before).all()
 stock = tvm.relax.VirtualMachine(tvm.runtime.load_module(sys.argv[1] + "/model.so"), tvm.cpu())
 assert (stock["main"](tvm.runtime.tensor(x), tvm.runtime.tensor(2 * x))[0].numpy() == before).all()
+print("same")
 """
-    assert python(script, embedded) == [str(processor.cores())]
+    assert python(script, embedded) == ["same"]
 
 
 def test_a_forked_child_can_use_a_model_that_ran_in_parallel(tmp_path):

@@ -12,8 +12,9 @@ import onnx
 import pytest
 
 from harness import Workspace
+from modelbuild.runtime.api import ARM_LINUX
 from modelbuild_rules.shared.toolchain import emulator, zig
-from rules.libraries import classifier, classify, feed_of, require_emulator, weights_for
+from rules.libraries import classifier, classify, device_of, feed_of, require_emulator, weights_for
 
 BUILD_FILE = """
 [target.model]
@@ -43,7 +44,7 @@ rule = "bundle"
 targets = ["//deploy:server", "//deploy:arm", ":notes"]
 """
 ARCHIVE, STATEMENT = "out/release/release.tar.gz", "out/release/release.intoto.json"
-ON_A_PI_5 = [*(emulator.find("aarch64") or ["qemu-aarch64"]), "-cpu", "cortex-a76"]
+ON_A_PI_5 = [*(emulator.find(ARM_LINUX) or ["qemu-aarch64"]), "-cpu", "cortex-a76"]
 
 
 def workspace_in(folder):
@@ -121,7 +122,7 @@ def test_the_readmes_command_builds_a_program_that_uses_the_declared_names(unpac
         '  puts(mb_open(&model_signature, "/nowhere") ? "opened" : mb_error());\n}\n'
     )
     (command,) = (line for line in (folder / "README.txt").read_text().splitlines() if " cc " in line)
-    zig.cc(shlex.split(command)[1:], triple="x86_64-linux-gnu", glibc="2.28", folder=folder)
+    zig.cc(shlex.split(command)[1:], device_of("host"), folder)
     name, dtype, error = run(folder / "example").stdout.splitlines()
     assert (name, dtype) == ("input.0", "int64")
     assert error.startswith("/nowhere")

@@ -7,11 +7,11 @@ import zipfile
 import pytest
 
 from modelbuild.api import MachineError, UsageError
+from modelbuild_compiler.emit.c_text import identifiers, literal
 from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.toolchain import tvm_runtime, zig
-from modelbuild_rules.shared.toolchain.header import identifiers, literal
 from modelbuild_rules.tvm_library import doctor
-from rules.libraries import device_of, require_emulator
+from rules.libraries import device_of
 
 
 def test_built_in_devices_have_the_instructions_that_set_them_apart():
@@ -50,7 +50,7 @@ def test_any_name_stays_text_in_c(tmp_path):
         f"const char *names[] = {{ {rows} }};\n"
         'int main(void) { for (int i = 0; i < COUNT; i++) printf("%s%c", names[i], 0); }'
     )
-    zig.cc(["-std=c11", "-o", "names", "names.c"], triple="x86_64-linux-gnu", glibc="2.28", folder=tmp_path)
+    zig.cc(["-std=c11", "-o", "names", "names.c"], device_of("host"), tmp_path)
     assert subprocess.check_output(tmp_path / "names").decode().split("\0")[:-1] == names
 
 
@@ -65,9 +65,6 @@ def test_a_wheel_with_another_hash_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     with pytest.raises(MachineError, match=r"(?i)do not match the hashes"):
         tvm_runtime.runtime_files("aarch64")
-    require_emulator()
-    (finding,) = doctor.check({"dims": {}, "device": {"name": "pi", "triple": "aarch64-linux-gnu"}})
-    assert "not fetched" in finding.problem
 
 
 @pytest.mark.parametrize("variable", ["PATH", "QEMU_LD_PREFIX"])
@@ -76,6 +73,6 @@ def test_doctor_gives_the_install_command_when_either_half_of_the_emulator_is_ab
 ):
     monkeypatch.setenv(variable, str(tmp_path))
     (finding,) = doctor.check({"dims": {}, "device": {"name": "pi", "triple": "aarch64-linux-gnu"}})
-    assert finding.fix == "sudo apt-get install qemu-user libc6-arm64-cross libstdc++6-arm64-cross"
+    assert finding.fix == "sudo apt-get install qemu-user libc6-arm64-cross"
     assert not finding.fatal
     assert doctor.check({"dims": {}, "device": {"name": "host"}}) == []

@@ -31,7 +31,11 @@ def steps(tmp_path, tmp_path_factory):
     def compile_and_check(device, params=None):
         onnx.save(classifier(), tmp_path / "model.onnx")
         args = {"device": to_json(BUILT_IN[device]), "dims": {"batch": 2}}
-        library, compiled = run(compiling.compile_library, args | {"params": params}, {"model": tmp_path})
+        library, compiled = run(
+            compiling.compile_library,
+            args | {"params": params, "symbol": "model", "link": "shared"},
+            {"model": tmp_path},
+        )
         _, checked = run(checking.check, args | {"check": {}}, {"model": tmp_path, "library": library})
         return library, checked["metrics"], compiled.get("warnings", []) + checked.get("warnings", [])
 
@@ -70,15 +74,14 @@ def test_the_stand_in_check_can_fail_too(steps, monkeypatch):
 
 
 def test_an_instruction_that_the_device_lacks_traps_under_emulation(steps, monkeypatch):
-    def with_a_stray_sdot(output, objects, **target):
-        source = output + ".c"
-        with open(source, "w") as file:
-            file.write('__attribute__((constructor)) void stray(void) { __asm__(".inst 0x4e809400"); }')
-        link(output, [*objects, source], **target)
+    def with_a_stray_sdot(objects, symbol, interfaces, device, scratch, output):
+        source = '__attribute__((constructor)) void stray(void) { __asm__(".inst 0x4e809400"); }'
+        (scratch / "stray.c").write_text(source)
+        link([*objects, "stray.c"], symbol, interfaces, device, scratch, output)
 
     require_emulator()
-    link = compiling.zig.link_library
-    monkeypatch.setattr(compiling.zig, "link_library", with_a_stray_sdot)
+    link = compiling.linking.link_shared
+    monkeypatch.setattr(compiling.linking, "link_shared", with_a_stray_sdot)
     with pytest.raises(ActionError, match=r"failed under emulation \(Illegal instruction\)"):
         steps("raspberry-pi-4")
 

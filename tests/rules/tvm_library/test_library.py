@@ -135,8 +135,13 @@ def test_each_device_gets_its_own_code_and_the_truest_check(space, good, name, m
 
 
 def test_the_outputs_are_the_documented_files(space, good):
-    assert set(good.targets["//good:host"]["files"]) == {"model.so", "manifest.json"}
-    assert set(good.targets["//good:arm"]["files"]) == {"model.so", "manifest.json", "params.safetensors"}
+    assert set(good.targets["//good:host"]["files"]) == {"model.so", "model.h", "manifest.json"}
+    assert set(good.targets["//good:arm"]["files"]) == {
+        "model.so",
+        "model.h",
+        "manifest.json",
+        "params.safetensors",
+    }
     assert good.metrics("//good:arm")["accuracy"] == 1
     assert good.metrics("//good:host")["latency_ms"] > 0
     feed = feed_of(2)
@@ -164,7 +169,7 @@ def test_a_second_build_runs_nothing(space, good):
 def test_without_an_emulator_the_library_is_the_same_but_unverified(space, good, tmp_path):
     lacking = space.build("//good:arm", env={"QEMU_LD_PREFIX": str(tmp_path)})
     assert lacking.metrics("//good:arm")["verified"] == "no"
-    assert "apt-get install qemu-user libc6-arm64-cross libstdc++6-arm64-cross" in lacking.stderr
+    assert "apt-get install qemu-user libc6-arm64-cross" in lacking.stderr
     assert lacking.targets["//good:arm"]["files"] == good.targets["//good:arm"]["files"]
     require_emulator()
     assert space.build("//good:arm").metrics("//good:arm")["verified"] == "emulated"
@@ -207,7 +212,7 @@ def test_what_cannot_be_built_is_explained(space, bad, name, words):
     [
         ('"raspberry-pi-5"', '"raspberry-pi5"', "Did you mean 'raspberry-pi-5'"),
         ('triple = "aarch64-unknown-linux-gnu"', "", "needs a triple"),
-        ("aarch64-unknown-linux-gnu", "armv7-linux-gnueabihf", "64-bit Linux"),
+        ("aarch64-unknown-linux-gnu", "riscv64-linux-gnu", "is not supported"),
         ('glibc = "2.31"', 'glibc = "2.17"', "'2.28'"),
         ('glibc = "2.31"', 'rpc = "gateway"', "HOST:PORT"),
     ],

@@ -1,12 +1,10 @@
 """Tuning and compiling on a real Dask scheduler with two workers."""
 
-from engine.test_cluster import cluster  # noqa: F401
-
 from harness import Workspace
 from rules.tvm_tune.models import lay_out
 
 
-def test_kernels_are_searched_apart_and_the_library_equals_a_local_one(cluster, workspace, tmp_path):  # noqa: F811
+def test_kernels_are_searched_apart_and_the_library_equals_a_local_one(cluster, workspace, tmp_path):
     outcome = lay_out(workspace).build("//:library", "//:tune", *cluster.flags)
     assert "locally" not in outcome.stderr
     assert outcome.metrics("//:tune")["trials"] == 4
