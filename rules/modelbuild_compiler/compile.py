@@ -21,6 +21,7 @@ from modelbuild_compiler.schedule.context import by_rule, work
 from modelbuild_compiler.schedule.fallback import iterations
 from modelbuild_compiler.schedule.records import TuningResults, applicable
 from modelbuild_compiler.schedule.rules import append_scheduled
+from modelbuild_compiler.schedule.tying import look_up_in_panels
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
@@ -88,6 +89,7 @@ def _compile_cpu(
             program.kernels.append(kernel)
         else:
             append_scheduled(program, kernel, processor, choosers.get(kernel.anonymous(), by_rule))
+    look_up_in_panels(program)
 
     plan = Plan(program, processor, cpu_target(machine), symbol, separate=arrays is None)
     embedded = (

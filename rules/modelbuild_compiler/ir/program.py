@@ -24,6 +24,8 @@ class Program:
         self.outputs: list[View] = []
         self.constants: dict[Buffer, np.ndarray] = {}
         self.kernels: list[Kernel | FallbackKernel] = []
+        #: Static matrices [K, N], and the panels [N / width, K / group, width, group] that products read.
+        self.packed: dict[View, View] = {}
         self._next_number = first_number
         self._results: dict[object, View] = {}
 

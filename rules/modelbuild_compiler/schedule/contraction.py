@@ -110,4 +110,6 @@ def _pack(program: Program, weights: View, width: int, group: int, batch: int) -
     last = padded.rank - 1
     parts = padded.split(last, columns // width, width).split(last - 1, depth // group, group)
     packed = program.dense(parts.move(last, -1).move(last, batch))
+    if weights.rank == 2 and weights.buffer.static:
+        program.packed[weights] = packed
     return packed.broadcast((*weights.shape[:batch], *packed.shape[batch:]))

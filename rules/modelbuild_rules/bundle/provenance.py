@@ -14,7 +14,7 @@ from modelbuild_rules.bundle.steps import BundleArguments
 def attest(context: Context) -> None:
     args = BundleArguments.of(context)
     name, labels = args.name, args.targets
-    archive = context.input("archive") / f"{name}.tar.gz"
+    (archive,) = context.input("archive").iterdir()
     with archive.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     targets: dict[str, Any] = {}

@@ -40,8 +40,8 @@ def advice(missing: Collection[str], unexpected: Collection[str]) -> str | None:
     """For weights that still do not fit, if a reparametrization is why."""
     if saved := next(filter(_SIGN.search, unexpected), None):
         return (
-            f"'{saved}' was saved from a reparametrized layer, and the weight that it stands for is not known "
-            "here. Apply the same parametrization in the model, or save the checkpoint after "
+            f"'{saved}' was saved from a reparametrized layer, and the weight that it stands for is not "
+            "known here. Apply the same parametrization in the model, or save the checkpoint after "
             "torch.nn.utils.parametrize.remove_parametrizations."
         )
     if expected := next(filter(_SIGN.search, missing), None):

@@ -71,7 +71,7 @@ def merge(base: Tensors, adapter: Adapter, config: LoraConfig, warn: Warn) -> Te
             if name.endswith(new):
                 merged.pop(to_adapter + name.removesuffix(new) + old, None)
     layers = {to_adapter + module: parts for module, parts in adapter.layers.items()}
-    for module, parts in layers.items():
+    for module in layers:
         if f"{module}.weight" not in merged:
             raise ActionError(
                 f"the adapter changes '{module}.weight', which the base model lacks. "
@@ -150,8 +150,9 @@ class _Orientation:
         said = self._neighbours[module.rpartition(".")[0]] or {self._declared, *self._own.values()}
         if len(said) > 1:
             raise ActionError(
-                f"'{module}.weight' is square, and the model stores some weights transposed, so its own order "
-                "is unknown. Merge the adapter with PEFT's merge_and_unload(), and name that as `checkpoint`."
+                f"'{module}.weight' is square, and the model stores some weights transposed, so its own "
+                "order is unknown. Merge the adapter with PEFT's merge_and_unload(), and name that as "
+                "`checkpoint`."
             )
         return next(iter(said))
 

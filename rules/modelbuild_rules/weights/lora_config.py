@@ -62,7 +62,8 @@ def read_config(folder: Path | None, given: Mapping[str, Any]) -> LoraConfig:
     if table.get("lora_alpha") is None:
         raise ActionError(
             f"the adapter's scale is unknown. Name the folder that holds its {ADAPTER_CONFIG} as the "
-            "checkpoint's `path`, or give what it was trained with, as in adapter_config = { lora_alpha = 16 }."
+            "checkpoint's `path`, or give what it was trained with, as in "
+            "adapter_config = { lora_alpha = 16 }."
         )
     config = LoraConfig(
         **{f.name: table[f.name] for f in fields(LoraConfig) if table.get(f.name) is not None}

@@ -24,7 +24,7 @@ def updated(
     is_transposed: bool,
     magnitude: StoredTensor | None,
 ) -> StoredTensor:
-    """`weight + scale * up @ down`. With DoRA's `magnitude`, each output's weights are scaled to that norm."""
+    """`weight + scale * up @ down`. With DoRA's `magnitude`, each output's weights get that norm."""
     outputs, rank = up.shape[0], down.shape[0]
     shape = (outputs, *down.shape[1:])
     fits = weight.shape == (shape[::-1] if is_transposed else shape) and up.size == outputs * rank

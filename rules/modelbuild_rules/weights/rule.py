@@ -47,7 +47,7 @@ class Weights(Rule):
             rename=self.rename,
             dtype=self.dtype and _LONG_NAMES.get(self.dtype, self.dtype),
             allow_infinite=self.allow_infinite,
-            adapter_config=self.adapter_config and self.adapter_config.model_dump(exclude_none=True),
+            adapter_config=self.adapter_config.model_dump(exclude_none=True) if self.adapter_config else None,
         )
         inputs = {"checkpoint": self.checkpoint, **({"adapter": self.adapter} if self.adapter else {})}
         return [

@@ -92,3 +92,23 @@ def test_a_large_operator_without_a_rule_is_reported(tmp_path):
     graph.check(graph.op("ReduceProd", graph.input(500, 500), [0]))
     _, (warning,) = graph.build(tmp_path)
     assert "prod has no optimized schedule" in warning
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transposed", "separate"),
+    [("float32", True, False), ("float32", False, False), ("int8", True, False), ("float32", True, True)],
+)
+def test_a_table_that_a_product_shares_is_stored_once(tmp_path, dtype, transposed, separate):
+    graph = Graph()
+    table = graph.weight(3001, 256, dtype=dtype)
+    if dtype == "int8":
+        table = graph.op("DequantizeLinear", table, np.float32(0.1))
+    rows = graph.op("Gather", table, graph.given([[5, 3000, -1], [0, -3001, 1234]]))
+    graph.check(rows, relative=0)
+    data = cases.dequantized_input(graph, (3, 256), graph.input) if dtype == "int8" else rows
+    if transposed:
+        graph.check(graph.op("MatMul", data, graph.op("Transpose", table)))
+    else:
+        graph.check(graph.op("MatMul", graph.input(2, 3001), table))
+    manifest, _ = graph.verify(tmp_path, separate=separate)
+    assert manifest.library_bytes < len(graph.stored[0].raw_data) * (not separate) + 150_000

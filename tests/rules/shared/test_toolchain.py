@@ -8,8 +8,9 @@ import pytest
 
 from modelbuild.api import MachineError, UsageError
 from modelbuild_compiler.emit.c_text import identifiers, literal
+from modelbuild_rules.bundle.tvm import runtime as tvm_runtime
 from modelbuild_rules.shared.devices.table import BUILT_IN
-from modelbuild_rules.shared.toolchain import tvm_runtime, zig
+from modelbuild_rules.shared.toolchain import zig
 from modelbuild_rules.tvm_library import doctor
 from rules.libraries import device_of
 

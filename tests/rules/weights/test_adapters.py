@@ -143,7 +143,7 @@ def test_no_way_to_lose_an_adapter_is_silent(weights):
 
 
 def test_a_new_adapter_compiles_nothing(workspace):
-    source = "from torch import nn\ndef net():\n    return nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))\n"
+    source = "from torch.nn import *\ndef net():\n    return Sequential(Linear(4, 6), ReLU(), Linear(6, 3))\n"
     workspace.write("net.py", source)
     workspace.write(
         "buildfile.toml",
@@ -152,7 +152,10 @@ def test_a_new_adapter_compiles_nothing(workspace):
         base = { rule = "checkpoint", path = "base.pt" }
         lora = { rule = "checkpoint", path = "lora" }
         weights = { rule = "weights", checkpoint = ":base", adapter = ":lora" }
-        onnx = { rule = "onnx", model = "net.py:net", weights = ":weights", inputs = [{ name = "x", shape = [2, 4] }] }
+        onnx.rule = "onnx"
+        onnx.model = "net.py:net"
+        onnx.weights = ":weights"
+        onnx.inputs = [{ name = "x", shape = [2, 4] }]
         library = { rule = "tvm_library", model = ":onnx", device = "host", params = "separate" }
         """,
     )

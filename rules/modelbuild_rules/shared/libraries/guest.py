@@ -88,7 +88,7 @@ def _command(manifest: Manifest, folder: Path) -> list[str]:
     start = launcher(guest)
     if guest.architecture == "wasm32":
         # Node would follow a link, and then look for the module beside its target.
-        return [*start, "--preserve-symlinks", shutil.copy(javascript.RUN_FILES, folder)]
+        return [*start, "--preserve-symlinks", str(shutil.copy(javascript.RUN_FILES, folder))]
     (folder / "run.c").write_text(programs.source_for("run_files.c.in", manifest), encoding="ascii")
     program = programs.compile_program("run", replace(manifest, device=guest), folder)
     if guest != manifest.device and manifest.symbol and not manifest.static:

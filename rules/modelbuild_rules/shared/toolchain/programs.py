@@ -29,7 +29,7 @@ def compiler_arguments(name: str, manifest: Manifest) -> list[str]:
         return [*start, *manifest.device.target.companions]
     if system == "macOS":
         return [*start, manifest.library_file, "-Wl,-rpath,@executable_path"]
-    return [*start, "-L.", f"-l:{manifest.library_file}", "-Wl,-rpath,$ORIGIN"]
+    return [*start, "-L.", f"-l:{manifest.library_file}", "-lm", "-Wl,-rpath,$ORIGIN"]
 
 
 def compile_program(name: str, manifest: Manifest, folder: Path) -> Path:

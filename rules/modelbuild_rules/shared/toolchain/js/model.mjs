@@ -6,8 +6,8 @@
 
 const LIBRARY = /* description */ null;
 
-// float16 is given and returned as its bits, since few engines have an array for it.
-const ARRAYS = {
+/** The typed array of each dtype. float16 is given and returned as its bits, since few engines have one for it. */
+export const ARRAYS = {
   bool: Uint8Array, uint8: Uint8Array, int8: Int8Array, uint16: Uint16Array, int16: Int16Array,
   uint32: Uint32Array, int32: Int32Array, uint64: BigUint64Array, int64: BigInt64Array,
   float16: Uint16Array, float32: Float32Array, float64: Float64Array,

@@ -5,13 +5,7 @@
 // with one file for each input and output, in their declared order. An input file may hold several tensors,
 // one after another, and the model then runs once for each.
 import { appendFileSync, readFileSync, writeFileSync } from "node:fs";
-import { load } from "./model.mjs";
-
-const ARRAYS = {
-  bool: Uint8Array, uint8: Uint8Array, int8: Int8Array, uint16: Uint16Array, int16: Int16Array,
-  uint32: Uint32Array, int32: Int32Array, uint64: BigUint64Array, int64: BigInt64Array,
-  float16: Uint16Array, float32: Float32Array, float64: Float64Array,
-};
+import { ARRAYS, load } from "./model.mjs";
 
 const model = await load();
 const paths = process.argv.slice(2);

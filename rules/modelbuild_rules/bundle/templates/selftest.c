@@ -1,16 +1,42 @@
 /* Checks that the model in this program's folder is intact and gives its golden outputs on this machine.
  * The exit code is 0 if so, and 1 otherwise. */
 #define _GNU_SOURCE
-#include <err.h>
-#include <libgen.h>
 #include <math.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <direct.h>
+#include <windows.h>
+#else
+#include <libgen.h>
 #include <unistd.h>
+#endif
 
 #include "golden/expected.h"
-#include "model.h"
+
+#define LENGTH(array) (sizeof array / sizeof *array)
+
+static void require(int condition, const char *subject, const char *problem) {
+  if (condition) return;
+  fprintf(stderr, "FAILED: %s%s\n", subject, problem);
+  exit(1);
+}
+
+static void enter_own_folder(const char *started_as) {
+#ifdef _WIN32
+  static wchar_t program[32768];
+  wchar_t *last = GetModuleFileNameW(NULL, program, LENGTH(program)) ? wcsrchr(program, '\\') : NULL;
+  if (last) last[1] = 0;
+  require(last && !_wchdir(program), started_as, " cannot find its own folder");
+#else
+  char *program = realpath("/proc/self/exe", NULL);
+  if (!program) program = realpath(started_as, NULL);
+  require(program && !chdir(dirname(program)), started_as, " cannot find its own folder");
+  free(program);
+#endif
+}
 
 /* Loading a damaged library could crash, and a damaged weight need not show on one input. */
 static void require_intact(const char *path, uint32_t expected) {
@@ -20,10 +46,12 @@ static void require_intact(const char *path, uint32_t expected) {
     for (int bit = 0; bit < 8; bit++) table[byte] = table[byte] >> 1 ^ (table[byte] & 1 ? 0xEDB88320 : 0);
   }
   FILE *file = fopen(path, "rb");
-  if (!file) err(1, "FAILED: %s", path);
-  for (int byte; (byte = getc_unlocked(file)) != EOF;) crc = table[(crc ^ byte) & 255] ^ crc >> 8;
+  require(file != NULL, path, " cannot be read");
+  static unsigned char block[65536];
+  for (size_t count; (count = fread(block, 1, sizeof block, file));)
+    for (size_t i = 0; i < count; i++) crc = table[(crc ^ block[i]) & 255] ^ crc >> 8;
   fclose(file);
-  if (~crc != expected) errx(1, "FAILED: %s is damaged or was replaced", path);
+  require(~crc == expected, path, " is damaged or was replaced");
 }
 
 static void *read_golden(const char *role, int index, size_t bytes) {
@@ -31,8 +59,8 @@ static void *read_golden(const char *role, int index, size_t bytes) {
   snprintf(path, sizeof path, "golden/%s%d.bin", role, index);
   FILE *file = fopen(path, "rb");
   void *values = malloc(bytes + 1);
-  if (!file || !values) err(1, "FAILED: %s", path);
-  if (fread(values, 1, bytes + 1, file) != bytes) errx(1, "FAILED: %s is not %zu bytes long", path, bytes);
+  require(file && values, path, " cannot be read");
+  require(fread(values, 1, bytes + 1, file) == bytes, path, " has the wrong length");
   fclose(file);
   return values;
 }
@@ -62,9 +90,8 @@ static double relative_error(const void *found, const void *golden, size_t width
   return error == 0 ? 0 : sqrt(error / length);
 }
 
-static int matches(const mb_tensor *tensor, const char *found, const char *golden) {
-  size_t count = 1, differing = 0;
-  for (int axis = 0; axis < tensor->rank; axis++) count *= tensor->shape[axis];
+static int matches(const struct golden_layout *tensor, const char *found, const char *golden) {
+  size_t count = tensor->count, differing = 0;
   size_t width = count ? tensor->bytes / count : 0;
   if (!strncmp(tensor->dtype, "float", 5)) {
     double error = relative_error(found, golden, width, count);
@@ -72,34 +99,32 @@ static int matches(const mb_tensor *tensor, const char *found, const char *golde
     return error <= GOLDEN_RELATIVE_ERROR;
   }
   for (size_t i = 0; i < count; i++) differing += memcmp(found + i * width, golden + i * width, width) != 0;
-  printf("%s: %zu of %zu values differ\n", tensor->name, differing, count);
+  printf("%s: %lu of %lu values differ\n", tensor->name, (unsigned long)differing, (unsigned long)count);
   return differing <= floor(GOLDEN_FLIPS * count);
 }
 
-int main(void) {
-  char *program = realpath("/proc/self/exe", NULL);
-  if (!program || chdir(dirname(program))) err(1, "FAILED: finding this program's folder");
-  free(program);
-  for (size_t i = 0; i < sizeof golden_files / sizeof *golden_files; i++)
-    require_intact(golden_files[i].path, golden_files[i].crc32);
+int main(int argc, char **argv) {
+  enter_own_folder(argc ? argv[0] : "selftest");
+  for (size_t i = 0; i < LENGTH(golden_files); i++) require_intact(golden_files[i].path, golden_files[i].crc32);
 
-  void *inputs[MODEL_NUM_INPUTS + 1], *outputs[MODEL_NUM_OUTPUTS];
-  for (int i = 0; i < MODEL_NUM_INPUTS; i++) inputs[i] = read_golden("input", i, model_inputs[i].bytes);
-  for (int i = 0; i < MODEL_NUM_OUTPUTS; i++)
-    if (!(outputs[i] = malloc(model_outputs[i].bytes + 1))) err(1, "FAILED");
-  mb_model *model = mb_open(&model_signature, ".");
-  if (!model || mb_run(model, (const void *const *)inputs, outputs)) errx(1, "FAILED: %s", mb_error());
-  mb_close(model);
+  void *inputs[LENGTH(golden_inputs)] = {0}, *outputs[LENGTH(golden_outputs)] = {0};
+  for (int i = 0; golden_inputs[i].name; i++) inputs[i] = read_golden("input", i, golden_inputs[i].bytes);
+  for (int i = 0; golden_outputs[i].name; i++) {
+    outputs[i] = malloc(golden_outputs[i].bytes + 1);
+    require(outputs[i] != NULL, "", "there is not enough memory");
+  }
+  const char *problem = run_golden((const void *const *)inputs, outputs);
+  require(!problem, "", problem);
 
   int passed = 1;
-  for (int i = 0; i < MODEL_NUM_OUTPUTS; i++) {
-    void *golden = read_golden("output", i, model_outputs[i].bytes);
-    passed &= matches(&model_outputs[i], outputs[i], golden);
+  for (int i = 0; golden_outputs[i].name; i++) {
+    void *golden = read_golden("output", i, golden_outputs[i].bytes);
+    passed &= matches(&golden_outputs[i], outputs[i], golden);
     free(golden);
     free(outputs[i]);
   }
-  for (int i = 0; i < MODEL_NUM_INPUTS; i++) free(inputs[i]);
-  if (!passed) errx(1, "FAILED: the outputs are not the golden ones");
+  for (int i = 0; golden_inputs[i].name; i++) free(inputs[i]);
+  require(passed, "", "the outputs are not the golden ones");
   puts("self-test passed");
   return 0;
 }
