@@ -21,6 +21,8 @@ def cpu_target(machine: Machine) -> Target:
     """The LLVM target of the machine's CPU."""
     cpu = host_cpu() if machine.cpu in ("", "native") else machine.cpu
     options = {"kind": "llvm", "mtriple": machine.triple, "mcpu": cpu, "num-cores": machine.cores}
+    if machine.triple.startswith("wasm32"):
+        options["vector-width"] = 128  # TVM would guess as much, with a warning.
     return Target(options | ({"mattr": list(machine.features)} if machine.features else {}))
 
 

@@ -67,7 +67,35 @@ class _Rewriter:
     def _rewrite(self, node: onnx.NodeProto, layer: Layer | None) -> None:
         raise NotImplementedError
 
+    def _integers(self, layer: Layer) -> tuple[str, str, int]:
+        """A product's stored weight and scale, and the weight's axis of output channels."""
+        raise NotImplementedError
+
+    def _tied_to(self, table: Layer) -> Layer | None:
+        """A product that has an output channel for each row of the table."""
+        for layer in self._layers.values():
+            if layer.is_product and source_name(layer.weight) == source_name(table.weight):
+                channels = np.moveaxis(self._array(layer.weight), layer.axis, 0)
+                if np.array_equal(channels, self._array(table.weight)):
+                    return layer
+        return None
+
+    def _look_up_tied(self, node: onnx.NodeProto, layer: Layer, product: Layer) -> None:
+        """Reads the product's integers, so that the weight is stored once."""
+        (table, scale, axis), stem = self._integers(product), layer.result
+        if axis:
+            table = self._emit("Transpose", [table], f"{stem}_table")
+        rows = self._emit("Gather", [table, layer.source], f"{stem}_q", name=node.name)
+        if self._per_channel:
+            column = self._emit("Flatten", [scale], f"{stem}_scales", axis=1)
+            scale = self._emit("Gather", [column, layer.source], f"{stem}_scale")
+        rows = self._emit("Cast", [rows], f"{stem}_unscaled", to=onnx.TensorProto.FLOAT)
+        self._nodes.append(helper.make_node("Mul", [rows, scale], [layer.result]))
+
     def _look_up(self, node: onnx.NodeProto, layer: Layer) -> None:
+        if product := self._tied_to(layer):
+            self._look_up_tied(node, layer, product)
+            return
         key = (layer.weight, "table")
         if key not in self._weights:
             table = self._array(layer.weight)
@@ -136,13 +164,8 @@ class DynamicRewriter(_Rewriter):
             results = [self._names.fresh(f"{layer.source}_{part}") for part in ("q", "scale", "zero_point")]
             self._nodes.append(helper.make_node("DynamicQuantizeLinear", [layer.source], results))
             self._sources[layer.source] = results
-        if (key := (layer.weight, layer.axis)) not in self._weights:
-            matrix = np.moveaxis(self._array(layer.weight), layer.axis, 1)
-            self._weights[key] = self._store_weight(layer.weight, matrix, self._weight_scale(matrix, 1), 1)
-        (source, source_scale, zero_point), (weight, weight_scale) = (
-            self._sources[layer.source],
-            self._weights[key],
-        )
+        source, source_scale, zero_point = self._sources[layer.source]
+        weight, weight_scale, _ = self._integers(layer)
         stem = layer.result
         sums = self._emit("MatMulInteger", [source, weight, zero_point], f"{stem}_sums", name=node.name)
         sums = self._emit("Cast", [sums], f"{stem}_unscaled", to=onnx.TensorProto.FLOAT)
@@ -151,6 +174,12 @@ class DynamicRewriter(_Rewriter):
         if bias := bias_of(node):
             self._emit("Add", [product, bias], stem)
         self._nodes[-1].output[0] = layer.result
+
+    def _integers(self, layer: Layer) -> tuple[str, str, int]:
+        if (key := (layer.weight, layer.axis)) not in self._weights:
+            matrix = np.moveaxis(self._array(layer.weight), layer.axis, 1)
+            self._weights[key] = self._store_weight(layer.weight, matrix, self._weight_scale(matrix, 1), 1)
+        return *self._weights[key], 1
 
 
 class StaticRewriter(_Rewriter):
@@ -212,12 +241,16 @@ class StaticRewriter(_Rewriter):
                         user
                     )
                     scale = np.asarray(np.maximum(scale, least if scale.ndim else least.max()), np.float32)
-            stored = self._store_weight(layer.weight, weight, scale, layer.axis)
+            stored = self._weights[key] = self._store_weight(layer.weight, weight, scale, layer.axis)
             # ONNX Runtime computes a Gemm in float unless the zero point is spelled out.
             inputs = [*stored, self._store(layer.weight, "_zero_point", np.zeros(scale.shape, np.int8))]
             result = self._emit("DequantizeLinear", inputs, f"{layer.weight}_dq", **_axis(scale, layer.axis))
             self._dequantized[key] = result, scale
         return self._dequantized[key]
+
+    def _integers(self, layer: Layer) -> tuple[str, str, int]:
+        self._weight(layer)
+        return *self._weights[layer.weight, layer.axis], layer.axis
 
 
 def _axis(scale: np.ndarray, axis: int) -> dict[str, Any]:

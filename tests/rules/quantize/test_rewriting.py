@@ -97,3 +97,15 @@ def test_calibration_methods_treat_an_outlier_differently(tmp_path):
     seen = observe(OnnxModel(net.model(net.node("Relu", "y", "x")), tmp_path), ["x"], [{"x": values}])["x"]
     highs = {method: seen.range(method)[1] for method in METHODS}
     assert 4 < highs["percentile"] < 5 < highs["mse"] < 100 <= highs["minmax"] < 101
+
+
+@pytest.mark.parametrize("scheme", [Scheme("mse", True), Scheme(None, True), Scheme(None, False)])
+def test_a_table_that_a_product_shares_stays_one_tensor(tmp_path, scheme):
+    net, feed = Net(ids=["batch", 3]), {"ids": np.array([[0, 299, -7], [5, 5, 100]])}
+    rows = net.node("Gather", "rows", net.weight("table", 300, 64), "ids")
+    logits = net.node("MatMul", "logits", rows, net.node("Transpose", "columns", "table"))
+    original = OnnxModel(net.model(logits, rows), tmp_path)
+    model = Quantizer(original, PORTABLE, [], lambda: [feed], tmp_path).build(scheme)
+    assert [array.dtype for array in stored(model.proto.graph).values() if array.size > 300] == ["int8"]
+    for name, expected in Reference(original)(feed).items():
+        assert relative_error(Reference(model)(feed)[name], expected) < 0.03

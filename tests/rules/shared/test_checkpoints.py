@@ -180,7 +180,6 @@ def sharded(save, stem, suffix):
             stale = {key: torch.zeros(1) for key in [*homes, "unlisted"]}
             save(stale | {k: v for k, v in net.state_dict().items() if homes[k] == shard}, path / shard)
         (path / f"{stem}{suffix}.index.json").write_text(json.dumps({"weight_map": homes}))
-        save({"stale": torch.zeros(1)}, path / f"{stem}{suffix}")
 
     return write
 

@@ -116,12 +116,14 @@ def test_a_library_far_slower_than_onnx_runtime_passes_only_with_a_warning(steps
     def wasteful(graph, *rest):
         """Adds nothing to the scores, at the cost of many tangents."""
         graph = onnx.ModelProto.FromString(graph.SerializeToString())
-        graph.graph.initializer.append(numpy_helper.from_array(np.ones((20_000, 1, 1), "float32"), "many"))
+        many = np.linspace(0, 1, 20_000, dtype="float32").reshape(-1, 1, 1)
+        graph.graph.initializer.append(numpy_helper.from_array(many, "many"))
         nodes = [
             helper.make_node("Mul", ["many", "input.0"], ["copies"]),
             helper.make_node("Tan", ["copies"], ["tangents"]),
             helper.make_node("ArgMax", ["tangents"], ["first"], axis=0, keepdims=0),
-            helper.make_node("Cast", ["first"], ["zeros"], to=FLOAT),
+            helper.make_node("Cast", ["first"], ["position"], to=FLOAT),
+            helper.make_node("Sub", ["position", "position"], ["zeros"]),
             helper.make_node("Add", ["input.0", "zeros"], ["same"]),
         ]
         graph.graph.node[0].input[1] = "same"

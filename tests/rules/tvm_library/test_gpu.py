@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from modelbuild_rules.shared.toolchain import zig
-from rules.libraries import classifier
+from rules.libraries import classifier, device_of
 
 BUILD_FILE = """
 [target.model]
@@ -38,7 +38,7 @@ def install_idle_gpu(folder):
     (folder / "gpu.c").write_text(source + "".join(rest))
     (folder / "versions").write_text("libcudart.so.13 { global: *; };")
     arguments = ["-shared", "-o", "libcuda.so.1", "gpu.c", "-Wl,--version-script=versions"]
-    zig.cc(arguments, triple="x86_64-linux-gnu", glibc="2.28", folder=folder)
+    zig.cc(arguments, device_of("host"), folder)
     shutil.copy(folder / "libcuda.so.1", folder / "libcudart.so.13")
     (folder / "nvcc").write_text(NVCC)
     (folder / "nvcc").chmod(0o755)
