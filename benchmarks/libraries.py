@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -49,6 +49,7 @@ MODELS = {
     "efficientnet": OnnxModel("EfficientNet-B0"),
     "convnext": OnnxModel("ConvNeXt-atto"),
     "vit": OnnxModel("ViT-S/16"),
+    "vit_base": OnnxModel("ViT-B/16"),
     "distilbert": OnnxModel("DistilBERT", (1, 128), tokens=True, int8=True),
     "gpt2": OnnxModel("GPT-2, 4 layers", (1, 64), tokens=True),
     "llama": OnnxModel("Llama, 4 layers", (1, 64), tokens=True),
@@ -190,6 +191,13 @@ def bounds(figures: Figures) -> Iterator[tuple[str, float, float]]:
         yield "retrained over tuned", figures["resnet18", "retrained"]["race"], 1.03
 
 
+def report(rows: Sequence[tuple[str, float, float]]) -> int:
+    """Prints each figure beside its bound, and gives the exit code."""
+    print("\n| what | figure | bound |\n|---|---|---|")
+    print("\n".join(f"| {what} | {figure:.2f} | {bound:.2f} |" for what, figure, bound in rows))
+    return int(any(figure > bound for _, figure, bound in rows))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=MAIN, metavar="MODEL", help=", ".join(MODELS))
@@ -216,12 +224,10 @@ def main() -> int:
                 print(f"| {MODELS[name].title} | {target} | {' | '.join(cells)} |", flush=True)
     if any((name, "fp32") not in figures for name in MAIN):
         return 0
-    rows = list(bounds(figures))
-    print("\n| what | figure | bound |\n|---|---|---|")
-    print("\n".join(f"| {what} | {figure:.2f} | {bound:.2f} |" for what, figure, bound in rows))
+    missed = report(list(bounds(figures)))
     for name in MAIN if options.tune else ():
         print(f"| {MODELS[name].title}, tuned over untuned | {figures[name, 'tuned']['race']:.2f} | |")
-    return int(any(figure > bound for _, figure, bound in rows))
+    return missed
 
 
 if __name__ == "__main__":

@@ -75,9 +75,7 @@ def database(journal):
         # A database counts its changes, so only a new one has the same bytes for the same value.
         (here / "a.db").unlink(missing_ok=True)
         with contextlib.closing(sqlite3.connect(here / "a.db")) as connection:
-            connection.executescript(
-                f"pragma journal_mode={journal}; create table t as select {value}"
-            )
+            connection.executescript(f"pragma journal_mode={journal}; create table t as select {value}")
 
     return change
 

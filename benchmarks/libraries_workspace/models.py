@@ -49,6 +49,10 @@ def vit() -> nn.Module:
     return _classifier("ViT", hidden_size=384, num_attention_heads=6, intermediate_size=1536)
 
 
+def vit_base() -> nn.Module:
+    return _classifier("ViT")
+
+
 def minilm(config: transformers.BertConfig) -> nn.Module:
     return First(transformers.BertModel(config, add_pooling_layer=False))
 

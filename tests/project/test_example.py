@@ -15,6 +15,8 @@ from harness import REPOSITORY, Workspace, require
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
 #: Fewer than the example asks for: what is tested does not depend on how good the schedules are.
 TRIALS = 16
+#: `test_everywhere.py` builds the rest.
+TARGETS = ("//model/...", "//deploy/...")
 
 
 def copy(names, folder):
@@ -52,7 +54,7 @@ def example(tmp_path_factory):
     copy(["buildfile.toml", "examples/mnist"], top / "workspace")
     workspace = Workspace(top / "workspace", top / "cache", install(top))
     workspace.edit("buildfile.toml", "trials = 64", f"trials = {TRIALS}")
-    workspace.first = workspace.build("//...", "--remote-cache", top / "shared")
+    workspace.first = workspace.build(*TARGETS, "--remote-cache", top / "shared")
     return workspace
 
 
@@ -86,7 +88,7 @@ def test_the_host_library_uses_what_tuning_found(example):
 
 
 def test_the_report_has_each_stage_with_its_latency_and_the_tuning_curves(example):
-    example.run("report", "//...")
+    example.run("report", *TARGETS)
     page = (example / "out/report.html").read_text()
     (example / "out/report.html").unlink()
     assert example.first.metrics("//deploy:host")["one_core_ms"] > 0
@@ -95,9 +97,9 @@ def test_the_report_has_each_stage_with_its_latency_and_the_tuning_curves(exampl
 
 
 def test_neither_a_second_build_nor_a_fresh_clone_runs_an_action(example, tmp_path):
-    assert not example.build("//...").built
+    assert not example.build(*TARGETS).built
     fresh = clone(example, tmp_path)
-    assert not fresh.build("//...").built
+    assert not fresh.build(*TARGETS).built
     assert fresh.outputs() == example.outputs()
 
 
@@ -115,4 +117,4 @@ def test_saving_again_stops_at_weights_and_retraining_measures_nothing(example, 
 
 
 def test_every_byte_is_reproduced(example):
-    assert json.loads(example.run("reproduce", "--json", "//...").stdout)["reproducible"]
+    assert json.loads(example.run("reproduce", "--json", *TARGETS).stdout)["reproducible"]
