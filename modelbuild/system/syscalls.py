@@ -88,6 +88,9 @@ _SYSCALLS = {
 }
 #: For each architecture, its `AUDIT_ARCH` and the number of `seccomp`.
 _ARCHITECTURES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
+#: A call with this for its folder's descriptor is not stopped. No folder has it, and with an absolute path
+#: the kernel does not look at it.
+UNWATCHED = 0x7FFF4D42
 _IO_URING_SETUP = 425
 _AT_EMPTY_PATH = 0x1000
 _CLONE_UNTRACED = 0x800000
@@ -141,6 +144,9 @@ def install_filter() -> None:
             verdict = [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), allow, trace]
         elif call is HIDDEN_CLONE:
             verdict = [(_LOAD, 0, 0, _ARGUMENTS), (_IF_ANY_BIT, 0, 1, _CLONE_UNTRACED), trace, allow]
+        if len(call.paths) == 1 and call.paths[0].at:
+            folder = _ARGUMENTS + 8 * (call.paths[0].position - 1)
+            verdict = [(_LOAD, 0, 0, folder), (_IF_EQUAL, 0, 1, UNWATCHED), allow, *verdict]
         program += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
     # io_uring opens files without a system call. Its users do without it, as they must under Docker.
     program += [(_IF_EQUAL, 0, 1, _IO_URING_SETUP), (_RETURN, 0, 0, _FAIL | errno.ENOSYS), allow]

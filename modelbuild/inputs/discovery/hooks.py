@@ -6,8 +6,10 @@ Processes forked from this one keep the hooks. When they are traced, they reach 
 import contextlib
 import importlib.machinery
 import importlib.metadata
+import io
 import json
 import os
+import posix
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +68,7 @@ class Hooks:
         sys.meta_path.insert(0, self)
         self._undo.callback(sys.meta_path.remove, self)
         if self._traced:
+            self._spare_the_tracer()
             syscalls.install_filter()
         self._active = True
 
@@ -97,6 +100,37 @@ class Hooks:
             folders = [folder for folder in searched if self._zones.is_users(folder)]
             if folders or path is None:
                 self._tell("import", name, folders, path is None and self._is_direct())
+
+    def _spare_the_tracer(self) -> None:
+        """Importing torch names installed files 40,000 times, and each stop would take 0.1 ms."""
+        importer, opened = sys.modules["_frozen_importlib_external"], set[str]()
+
+        def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
+            def status(path: Any, *, dir_fd: int | None = None, **options: Any) -> Any:
+                name = os.fspath(path) if isinstance(path, os.PathLike) else path
+                if dir_fd is None and self._zones.status_says_nothing(name):
+                    dir_fd = syscalls.UNWATCHED
+                return function(path, dir_fd=dir_fd, **options)
+
+            return _standing_for(function, status)
+
+        def open_code(path: str) -> Any:
+            # The first file of a package is seen, and stands for the rest.
+            if self._zones.status_says_nothing(path) and path not in self._zones.landmarks:
+                zone, name = self._zones.of(path)
+                if zone != "site" or (top := name.partition("/")[0]) in opened:
+                    return open(os.open(path, os.O_RDONLY, dir_fd=syscalls.UNWATCHED), "rb")
+                opened.update([top] * os.path.exists(path))
+            return io.open_code(path)
+
+        def get_data(loader: Any, path: Any) -> bytes:
+            with open_code(os.fspath(path)) as file:
+                return file.read()
+
+        for name in ("stat", "lstat"):
+            self._patch(os, name, self._noting(unwatched(getattr(posix, name)), "stat"))
+        self._patch(importer, "_path_stat", unwatched(posix.stat))
+        self._patch(importlib.machinery.SourceFileLoader, "get_data", get_data)
 
     def _tell(self, *message: object, again: bool = False) -> None:
         if not self._active or getattr(self._state, "busy", False):
@@ -198,10 +232,7 @@ class Hooks:
                 self._note(operation, path)
             return function(path, *args, **options)
 
-        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if function in supported:
-                supported.add(noting)
-        return noting
+        return _standing_for(function, noting)
 
     def _from_source(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def get_code(loader: Any, name: str) -> CodeType:
@@ -211,6 +242,13 @@ class Hooks:
             return function(loader, name)
 
         return get_code
+
+
+def _standing_for(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if function in supported:
+            supported.add(wrapper)
+    return wrapper
 
 
 def _frames() -> Iterator[FrameType]:

@@ -132,5 +132,11 @@ class Zones:
             return "ignored", name
         return zone, name
 
+    def status_says_nothing(self, path: object) -> bool:
+        """Whether asking for its status is no dependency, whoever asks."""
+        if not isinstance(path, str) or not path.startswith("/") or "/.." in path:
+            return False
+        return path in self.landmarks or self.of(path)[0] in ("site", "ignored")
+
     def is_users(self, path: str) -> bool:
         return path.startswith("/") and self.of(path)[0] == "user"
