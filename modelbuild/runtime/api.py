@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         is_library,
         read_manifest,
     )
-    from modelbuild.runtime.signature import Tensor
+    from modelbuild.runtime.signature import Dimension, Tensor, sizes_of
     from modelbuild.runtime.torchless import without_torch
     from modelbuild.runtime.triples import (
         ARM_LINUX,
@@ -45,6 +45,7 @@ __all__ = [
     "TRIPLES",
     "X86_LINUX",
     "Device",
+    "Dimension",
     "Manifest",
     "Tensor",
     "Triple",
@@ -56,10 +57,19 @@ __all__ = [
     "processor",
     "read_manifest",
     "required_bits",
+    "sizes_of",
     "without_torch",
 ]
 
-_LIGHTEST_FIRST = ("triples", "instructions", "torchless", "device", "manifest", "virtual_machine")
+_LIGHTEST_FIRST = (
+    "triples",
+    "instructions",
+    "torchless",
+    "device",
+    "signature",
+    "manifest",
+    "virtual_machine",
+)
 
 
 def __getattr__(name: str) -> Any:

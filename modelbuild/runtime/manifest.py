@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from modelbuild.runtime.device import Device
-from modelbuild.runtime.signature import ModelError, Tensor
+from modelbuild.runtime.signature import Dimension, ModelError, Tensor
 from modelbuild.runtime.triples import STATIC_FILE, TRIPLES
 
-#: Version 1 lacks `symbol`, `link` and `arena_bytes`, and its libraries run only in TVM.
+#: Version 1 lacks `symbol`, `link`, `arena_bytes` and `dims`, and its libraries run only in TVM.
 VERSION = 2
 MANIFEST_FILE = "manifest.json"
 PARAMETERS_FILE = "params.safetensors"
@@ -42,6 +42,13 @@ class Manifest:
     #: `shared` or `static`.
     link: str = "shared"
     arena_bytes: int | None = None
+    #: In the order of the C interface's constants.
+    dims: tuple[Dimension, ...] = ()
+
+    @property
+    def is_ranged(self) -> bool:
+        """Whether any shape varies."""
+        return any(tensor.dims for tensor in (*self.inputs, *self.outputs))
 
     @property
     def separate(self) -> bool:
@@ -69,8 +76,15 @@ class Manifest:
         companions = () if self.static else self.device.target.companions
         return [*self.weighed_files, MANIFEST_FILE, *([self.header_file, *companions] if self.symbol else [])]
 
+    def json(self) -> dict[str, Any]:
+        """A tensor whose shape is fixed has no `dims`."""
+        document = asdict(self)
+        for tensor in (tensor for key in _TENSOR_LISTS for tensor in document[key] if not tensor["dims"]):
+            del tensor["dims"]
+        return document
+
     def write(self, folder: Path) -> None:
-        document = {"format": _FORMAT, "version": VERSION, **asdict(self)}
+        document = {"format": _FORMAT, "version": VERSION, **self.json()}
         (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n", encoding="ascii")
 
 
@@ -104,7 +118,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     for key in _TENSOR_LISTS:
-        document[key] = tuple(Tensor(t["name"], tuple(t["shape"]), t["dtype"]) for t in document[key])
+        document[key] = tuple(
+            Tensor(t["name"], tuple(t["shape"]), t["dtype"], tuple(t.get("dims", ()))) for t in document[key]
+        )
+    document["dims"] = tuple(Dimension(**dim) for dim in document.get("dims", ()))
     device: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in document["device"].items()
     }

@@ -2,9 +2,10 @@
 
 import _ctypes
 import ctypes
+import math
 import weakref
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import numpy as np
 from modelbuild.runtime.linker import unseen_path
 from modelbuild.runtime.manifest import Manifest
 from modelbuild.runtime.parameters import ParameterFile
-from modelbuild.runtime.signature import ModelError
+from modelbuild.runtime.signature import ModelError, sizes_of
+
+_FUNCTIONS = ("open", "run", "close", "error", "set_dim", "output_shape")
 
 
 class _Options(ctypes.Structure):
@@ -35,14 +38,16 @@ class _Code:
         with unseen_path(path) as alias:
             try:
                 library = ctypes.CDLL(str(alias))
-                self.open, self.run, self.close, self._error = (
-                    library[f"{symbol}_{name}"] for name in ("open", "run", "close", "error")
+                self.open, self.run, self.close, self._error, self.set_dim, self.output_shape = (
+                    library[f"{symbol}_{name}"] for name in _FUNCTIONS
                 )
             except (OSError, AttributeError) as error:
                 raise ModelError(
                     f"{path} cannot be loaded: {str(error).replace(str(alias), path.name)}"
                 ) from None
         self.close.restype, self._error.restype = None, c_char_p
+        self.set_dim.argtypes = c_void_p, c_int, c_int64
+        self.output_shape.restype = ctypes.POINTER(c_int64)
         self._path = path
         unload = getattr(_ctypes, "dlclose", None) or _ctypes.FreeLibrary  # type: ignore[attr-defined]
         weakref.finalize(self, unload, library._handle).atexit = False
@@ -74,6 +79,7 @@ class NativeLibrary:
     def __init__(self, library: Path, manifest: Manifest, threads: int) -> None:
         assert manifest.symbol
         self._code, self._threads = _Code(library, manifest.symbol), threads
+        self._manifest, self._is_ranged = manifest, manifest.is_ranged
         self._outputs = [(tensor.shape, np.dtype(tensor.dtype)) for tensor in manifest.outputs]
 
     def open(self, parameters: ParameterFile | None) -> None:
@@ -81,9 +87,25 @@ class NativeLibrary:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         inputs = [array if array.flags.aligned else array.copy() for array in inputs]
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        self._code.check(self._code.run(self._instance.handle, _addresses(inputs), _addresses(outputs)))
-        return outputs
+        code, handle, manifest = self._code, self._instance.handle, self._manifest
+        if not self._is_ranged:
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+            code.check(code.run(handle, _addresses(inputs), _addresses(outputs)))
+            return outputs
+        for dim, size in enumerate(sizes_of(manifest.dims, manifest.inputs, inputs)):
+            code.check(code.set_dim(handle, dim, size))
+        # Before a run a shape is the room that an output needs. After it, one that depends on values shrinks.
+        shapes = [code.output_shape(handle, position) for position in range(len(self._outputs))]
+        rooms = [
+            np.empty(shape[: len(most)] if manifest.dims else most, dtype)
+            for shape, (most, dtype) in zip(shapes, self._outputs, strict=True)
+        ]
+        code.check(code.run(handle, _addresses(inputs), _addresses(rooms)))
+        return [_cut(room, tuple(shape[: room.ndim])) for room, shape in zip(rooms, shapes, strict=True)]
+
+
+def _cut(room: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return room if room.shape == shape else room.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
 
 
 def _addresses(arrays: Sequence[np.ndarray]) -> Any:

@@ -9,13 +9,14 @@ import onnx
 import tvm
 from tvm import IRModule, relax
 
+from modelbuild_compiler.dims import Dims, SizeRange
 from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
 from modelbuild_compiler.emit.library import LibraryCode
 from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.emit.tables import Declarations
 from modelbuild_compiler.frontend.importer import ImportedModel, import_model
 from modelbuild_compiler.frontend.interface import TensorSpec
-from modelbuild_compiler.ir.kernel import FallbackKernel
+from modelbuild_compiler.ir.kernel import Control, FallbackKernel, Kernel
 from modelbuild_compiler.lowering.module import lower
 from modelbuild_compiler.schedule.context import by_rule, work
 from modelbuild_compiler.schedule.fallback import iterations
@@ -40,6 +41,8 @@ class CompiledModel:
     outputs: list[TensorSpec]
     parameters: list[TensorSpec]
     constants: list[TensorSpec]
+    #: The inputs' dimensions that vary.
+    dims: dict[str, SizeRange]
     kernels: int
     tuned_kernels: int
     warnings: list[str]
@@ -48,7 +51,7 @@ class CompiledModel:
 def compile_model(
     graph: onnx.ModelProto,
     machine: Machine,
-    dims: Mapping[str, int],
+    dims: Dims,
     params: Mapping[str, np.ndarray] | None = None,
     schedules: TuningResults | None = None,
     symbol: str = DEFAULT_SYMBOL,
@@ -63,7 +66,7 @@ def compile_model(
     else:
         compiled = _compile_cpu(model, machine, arrays, schedules or {}, symbol)
     code, kernels, tuned, warnings = compiled
-    signature = model.inputs, model.outputs, model.parameters, model.constants
+    signature = model.inputs, model.outputs, model.parameters, model.constants, model.dims
     return CompiledModel(code, *signature, kernels, tuned, warnings)
 
 
@@ -85,17 +88,21 @@ def _compile_cpu(
     unscheduled = program.kernels
     program.restart([])
     for kernel in unscheduled:
-        if isinstance(kernel, FallbackKernel):
-            program.kernels.append(kernel)
-        else:
+        if isinstance(kernel, Kernel):
             append_scheduled(program, kernel, processor, choosers.get(kernel.anonymous(), by_rule))
+        else:
+            program.kernels.append(kernel)
+        if isinstance(kernel, Control) and kernel.kind == "repeat":
+            program.forget()
     look_up_in_panels(program)
 
     plan = Plan(program, processor, cpu_target(machine), symbol, separate=arrays is None)
     embedded = (
         None if arrays is None else dict(zip((v.buffer for v in program.parameters), arrays, strict=True))
     )
-    code = LibraryCode(plan, Declarations(model.inputs, model.outputs, model.parameters), embedded)
+    code = LibraryCode(
+        plan, Declarations(model.inputs, model.outputs, model.parameters, model.dims), embedded
+    )
     return code, len(kernels) + len(fallback), len(choosers), warnings
 
 

@@ -10,6 +10,7 @@ import onnx
 
 from modelbuild_compiler.codegen.digest import code_digest
 from modelbuild_compiler.codegen.function import write_function
+from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.emit.library import LibraryCode
 from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.emit.tables import Declarations
@@ -18,10 +19,11 @@ from modelbuild_compiler.frontend.interface import TensorSpec
 from modelbuild_compiler.ir.identity import from_json, kernel_id, kind_of, to_json
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.view import Buffer, View
+from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
 from modelbuild_compiler.lowering.module import lower
 from modelbuild_compiler.schedule.context import Chooser, by_rule, work
 from modelbuild_compiler.schedule.rules import append_scheduled
+from modelbuild_compiler.sizes import typical, varies
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import Processor, processor_of
@@ -46,7 +48,10 @@ class TunableKernel:
     @property
     def description(self) -> str:
         kernel = self.kernel
-        shapes = ["x".join(map(str, view.shape)) or "1" for view in (*kernel.inputs[:2], kernel.out)]
+        shapes = [
+            "x".join(str(typical(n)) + "~" * varies(n) for n in view.shape) or "1"
+            for view in (*kernel.inputs[:2], kernel.out)
+        ]
         dtype = (kernel.inputs or [kernel.out])[0].dtype
         return " ".join(
             [kind_of(kernel), dtype, *([", ".join(shapes[:-1]), "->"] if kernel.inputs else []), shapes[-1]]
@@ -93,23 +98,23 @@ class TunableKernel:
         program = self._program(self.chooser(decisions))
         plan = Plan(program, self._processor, cpu_target(self.machine), "kernel", separate=True)
         sides = (program.inputs, program.outputs, program.parameters)
-        return LibraryCode(
-            plan, Declarations(*([TensorSpec("", v.shape, v.dtype) for v in side] for side in sides))
-        )
+        inputs, outputs, parameters = ([TensorSpec("", v.shape, v.dtype) for v in side] for side in sides)
+        return LibraryCode(plan, Declarations(inputs, outputs, parameters))
 
     def sample(self, seed: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Inputs and parameters for that library. They are the same whatever the decisions."""
         generator = np.random.default_rng(seed)
 
         def values(buffer: Buffer) -> np.ndarray:
+            if isinstance(buffer, SizeBuffer):
+                return np.array([buffer.symbol.typical], buffer.dtype)
+            size = int(_flat(buffer).size)
             if "float" not in buffer.dtype:
-                return generator.integers(0, 2 if buffer.dtype == "bool" else 8, buffer.size).astype(
-                    buffer.dtype
-                )
+                return generator.integers(0, 2 if buffer.dtype == "bool" else 8, size).astype(buffer.dtype)
             # Positive, for roots and logarithms, and sized so that sums come to about 1.
             summed = any(view.buffer == buffer for view in self.kernel.inputs[1:2])
-            scale = 4 / self.kernel.steps if summed else 1
-            return (generator.uniform(0.01, 1, buffer.size) * scale).astype(buffer.dtype)
+            scale = 4 / max(1, typical(self.kernel.steps)) if summed else 1
+            return (generator.uniform(0.01, 1, size) * scale).astype(buffer.dtype)
 
         arrays = {buffer: values(buffer) for buffer in self.kernel.reads}
         return [a for b, a in arrays.items() if not b.static], [a for b, a in arrays.items() if b.static]
@@ -129,12 +134,15 @@ class TunableKernel:
         kernel = self.kernel.anonymous()
         program = Program(first_number=len(kernel.reads) + 1)
         for buffer in kernel.reads:
-            (program.parameters if buffer.static else program.inputs).append(
-                View.dense(buffer, [buffer.size])
-            )
+            (program.parameters if buffer.static else program.inputs).append(_flat(buffer))
         append_scheduled(program, kernel, self._processor, chooser)
-        program.outputs.append(View.dense(kernel.out.buffer, [kernel.out.size]))
+        program.outputs.append(_flat(kernel.out.buffer))
         return program
+
+
+def _flat(buffer: Buffer) -> View:
+    """A kernel is measured at its typical sizes, which it is given as inputs."""
+    return View.dense(buffer, [max(1, typical(buffer.size))])
 
 
 def kernels_of(program: Program, machine: Machine) -> list[TunableKernel]:
@@ -146,7 +154,7 @@ def kernels_of(program: Program, machine: Machine) -> list[TunableKernel]:
     ]
 
 
-def tunable_kernels(graph: onnx.ModelProto, machine: Machine, dims: Mapping[str, int]) -> list[Any]:
+def tunable_kernels(graph: onnx.ModelProto, machine: Machine, dims: Dims) -> list[Any]:
     """The distinct kernels of a model. `graph` is that of a `SplitModel`."""
     module = import_model(graph, dims, bool(machine.cuda_arch)).module
     if machine.cuda_arch:

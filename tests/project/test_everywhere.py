@@ -34,6 +34,7 @@ VERIFIED = {
 }
 RUNNABLE = [device for device, verified in VERIFIED.items() if verified != "no"]
 FUNCTIONS = {f"mnist_{name}" for name in ("open", "run", "close", "error", "input", "output")}
+FUNCTIONS |= {"mnist_set_dim", "mnist_output_shape"}
 DIGITS = np.load(REPOSITORY / "examples/mnist/test.npz")
 
 
@@ -187,7 +188,8 @@ def test_the_wheel_installs_beside_numpy_alone(example, tmp_path):
 #: Draws on the page with pointer events, and posts what it shows for each figure.
 DRAWING = """<!doctype html><iframe src="index.html" width="600" height="600"></iframe><script type="module">
 const frame = document.querySelector("iframe"), find = (name) => frame.contentDocument.querySelector(name);
-while ((find("#status")?.textContent ?? "Loading…") === "Loading…") await new Promise((go) => setTimeout(go, 20));
+while ((find("#status")?.textContent ?? "Loading…") === "Loading…")
+  await new Promise((go) => setTimeout(go, 20));
 const ring = Array.from({ length: 33 }, (_, n) => [140 + 60 * Math.sin(n / 5), 140 + 90 * Math.cos(n / 5)]);
 const shown = [find("#status").textContent];
 for (const figure of [ring, [[140, 40], [138, 240]], [[60, 60], [200, 60], [120, 240]]]) {
@@ -195,7 +197,8 @@ for (const figure of [ring, [[140, 40], [138, 240]], [[60, 60], [200, 60], [120,
   const { left, top } = find("canvas").getBoundingClientRect();
   [...figure, figure.at(-1)].forEach(([x, y], n) => {
     const type = n === 0 ? "pointerdown" : n < figure.length ? "pointermove" : "pointerup";
-    find("canvas").dispatchEvent(new PointerEvent(type, { clientX: left + x, clientY: top + y, bubbles: true }));
+    const where = { clientX: left + x, clientY: top + y, bubbles: true };
+    find("canvas").dispatchEvent(new PointerEvent(type, where));
   });
   shown.push(find("#digit").textContent);
 }

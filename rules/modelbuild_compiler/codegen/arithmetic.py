@@ -7,10 +7,22 @@ import numpy as np
 from tvm import tirx
 
 from modelbuild_compiler.codegen import approximations, libm
-from modelbuild_compiler.codegen.writer import Expr, Writer, cast, element, lanes_of, number, spread
+from modelbuild_compiler.codegen.writer import (
+    Expr,
+    Writer,
+    cast,
+    element,
+    index,
+    lanes_at,
+    lanes_of,
+    number,
+    scalar,
+    spread,
+)
 from modelbuild_compiler.ir.formula import Formula, Term, neutral
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.sizes import Extent, lower, varies
 
 #: Gives a view's offset at the current position, and its stride from lane to lane.
 Locate = Callable[[View], tuple[Expr, int]]
@@ -56,10 +68,7 @@ def evaluate(
         args = [values[arg] for arg in term.args]
         if term.view is not None:
             assert locate is not None
-            offset, stride = locate(term.view)
-            if term.op == "take":
-                offset = _position(writer, args[0], int(term.value[1])) * term.value[0] + offset
-            value = writer.load(term.view.buffer, offset, lanes, stride)
+            value = _fetch(writer, term, args, *locate(term.view), lanes)
         elif term.op == "core":
             value = cores[int(term.value[0])]
         else:
@@ -92,9 +101,27 @@ def add_lanes(writer: Writer, vectors: Sequence[Expr]) -> Expr:
     return vectors[0]
 
 
+def _fetch(writer: Writer, term: Term, args: list[Expr], offset: Expr, stride: Extent, lanes: int) -> Expr:
+    assert term.view is not None
+    if term.op == "position":
+        return lanes_at(offset, lanes, stride)
+    if term.op != "take":
+        return writer.load(term.view.buffer, offset, lanes, stride)
+    pitch, extent = (index(n) if varies(n) else n for n in term.value)
+    offset = index(offset) if varies(offset) else offset
+    position = _position(writer, args[0], term.value[1])
+    value = writer.load(term.view.buffer, position * pitch + offset, lanes, stride)
+    # An empty axis has no element to clamp to.
+    return (
+        tirx.if_then_else(extent > 0, value, number(0, value))
+        if not lower(term.value[1]) and varies(term.value[1])
+        else value
+    )
+
+
 def _apply(writer: Writer, term: Term, args: list[Expr]) -> Expr:
     if term.op == "constant":
-        return tirx.const(term.value[0], term.dtype)
+        return scalar(term.value[0], term.dtype)
     if term.op == "cast":
         return _convert(args[0], term.dtype)
     if term.dtype == "float32" and term.op in _FLOAT32:
@@ -128,8 +155,8 @@ def _convert(value: Expr, dtype: str) -> Expr:
     return cast(value, dtype)
 
 
-def _position(writer: Writer, index: Expr, extent: int) -> Expr:
+def _position(writer: Writer, given: Expr, extent: Extent) -> Expr:
     """A negative index counts from the end. One out of range is clamped, and cannot crash a library."""
-    index = writer.let(cast(index, "int64"))
-    wrapped = tirx.Select(index < number(0, index), index + number(extent, index), index)
-    return tirx.Min(tirx.Max(wrapped, number(0, index)), number(extent - 1, index))
+    given = writer.let(cast(given, "int64"))
+    wrapped = tirx.Select(given < number(0, given), given + number(extent, given), given)
+    return tirx.Min(tirx.Max(wrapped, number(0, given)), number(extent - 1, given))

@@ -5,6 +5,7 @@ panels of one tile's width, which the inner loop reads straight through. The dat
 each tap, every row of the tile points at its pixel, or at one row of padding that all share.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -15,10 +16,12 @@ from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
 from modelbuild_compiler.codegen.writer import (
     Expr,
     Writer,
+    at_least,
     coordinates,
     dot,
     every,
     flat_offset,
+    index,
     lanes_of,
     least,
     within,
@@ -26,6 +29,8 @@ from modelbuild_compiler.codegen.writer import (
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.schedule.contraction import cached_blocks, low_rows
+from modelbuild_compiler.sizes import Extent, larger, typical, varies
 from modelbuild_compiler.target.dot import Dot, dot_for, integer_dot
 from modelbuild_compiler.target.processor import CACHE_LINE, Processor
 
@@ -52,22 +57,64 @@ def write(
     )
     batch = kernel.core.batch
     height, width = prod(kernel.out.shape[batch:-1]), kernel.out.shape[-1]
-    tiles = ceil_div(height, rows)
-    block = ceil_div(tiles, blocks)
-    full, rest = divmod(width, vectors * step.lanes)
-    extents = [prod(kernel.out.shape[:batch]), ceil_div(tiles, block), packed.shape[batch], block]
+    tiles, span = ceil_div(height, rows), vectors * step.lanes
+    if varies(height) and packed.shape[batch] != 1:
+        blocks = ceil_div(larger(1, cached_blocks(kernel, processor)), blocks) * blocks
+    usual = max(1, ceil_div(typical(tiles), typical(blocks)))
+    block = _ceil_div(writer, tiles, blocks)
+    extents = [prod(kernel.out.shape[:batch]), _ceil_div(writer, tiles, block), packed.shape[batch], block]
 
-    with writer.tasks(extents, bool(parallel)) as (matrix, outer, panel, inner):
+    with writer.tasks(extents, parallel) as (matrix, outer, panel, inner):
         number = outer * block + inner
-        with writer.when(number < tiles if tiles % block else True):
-            # The last tile overlaps the one before, so none is partial.
-            first = writer.let(least(number * rows, height - rows))
-            for columns, applies in ((vectors * step.lanes, panel < full), (rest, panel >= full)):
-                if columns and columns <= width:
-                    with writer.when(applies if full and rest else True):
-                        tile = _Tile(writer, kernel, kernel.core, step, matrix, first, rows, panel, columns)
-                        totals = tile.accumulate(unroll, (inner, block) if prefetch else None)
-                        tile.store(totals, panel * (vectors * step.lanes), bool(inline))
+        ragged = not isinstance(block, int) or tiles % block
+        with writer.when(index(number) < index(tiles) if varies(tiles) else not ragged or number < tiles):
+            for first, count, last in _rows(writer, number, height, rows):
+                for columns in _columns(writer, panel, width, span):
+                    tile = _Tile(
+                        writer, kernel, kernel.core, step, matrix, first, count, last, panel, columns
+                    )
+                    totals = tile.accumulate(unroll, (inner, block, usual) if prefetch else None)
+                    tile.store(totals, panel * span, bool(inline))
+
+
+def _ceil_div(writer: Writer, count: Expr, size: Expr) -> Expr:
+    """Of positive values. Unlike a formula of sizes, it costs the compiler no reasoning about bounds."""
+    if isinstance(count, int) and isinstance(size, int):
+        return ceil_div(count, size)
+    return writer.let(tirx.Div(index(count) + index(size) - 1, index(size)))
+
+
+def _rows(writer: Writer, number: Expr, height: Extent, rows: int) -> Iterator[tuple[Expr, int, Expr | None]]:
+    """Each tile's first row and its rows. One that may overhang also has the last row, which it repeats.
+
+    The last tile overlaps the one before, so none is partial. Where the height varies, a few rows are served
+    by lower tiles instead.
+    """
+    lower_rows = low_rows(height, rows)
+    left = index(height) - number * rows
+    whole = every([at_least(height, rows), left > lower_rows if lower_rows > 1 else True])
+    if whole is True:
+        yield writer.let(least(number * rows, height - rows)), rows, None
+        return
+    with writer.when(whole):
+        yield writer.let(least(number * rows, height - rows)), rows, None
+    with (
+        writer.when(whole is False or tirx.Not(whole)),
+        writer.loop(_ceil_div(writer, left, lower_rows)) as n,
+    ):
+        yield writer.let(number * rows + n * lower_rows), lower_rows, height - 1
+
+
+def _columns(writer: Writer, panel: Expr, width: Extent, span: int) -> Iterator[int]:
+    """The columns that a tile computes. Where the width varies, the last panel's padding is among them."""
+    if varies(width):
+        yield span
+        return
+    full, rest = divmod(width, span)
+    for columns, applies in ((span, panel < full), (rest, panel >= full)):
+        if columns and columns <= width:
+            with writer.when(applies if full and rest else True):
+                yield columns
 
 
 @dataclass(frozen=True)
@@ -79,11 +126,12 @@ class _Tile:
     matrix: Expr
     first: Expr
     rows: int
+    last: Expr | None
     panel: Expr
     columns: int
 
-    def accumulate(self, unroll: int, share: tuple[Expr, int] | None) -> list[list[Expr]]:
-        """`share` is which of how many equal parts of the next panel to prefetch meanwhile."""
+    def accumulate(self, unroll: int, share: tuple[Expr, Expr, int] | None) -> list[list[Expr]]:
+        """`share` is which of how many, and usually how many, parts of the next panel to prefetch."""
         writer, step, batch = self.writer, self.step, self.core.batch
         data, packed, *_ = self.kernel.inputs
         vectors, chunk = ceil_div(self.columns, step.lanes), step.lanes * step.group
@@ -95,7 +143,7 @@ class _Tile:
         origin = writer.let(origin)
         pitch, depth = prod(packed.shape[-2:]), self.core.depth // step.group
         kernels = [window.kernel for window in self.core.windows]
-        corners = [self._corner(self.first + row) for row in range(self.rows)]
+        corners = [self._corner(self._row(row)) for row in range(self.rows)]
 
         with writer.loops(kernels) as taps:
             sources = [self._source(*corner, taps) for corner in corners]
@@ -118,6 +166,9 @@ class _Tile:
                             total.set(multiply_add(step, total.value, value, factor))
         values = [[total.value for total in sums] for sums in totals]
         return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
+
+    def _row(self, row: Expr) -> Expr:
+        return self.first + row if self.last is None else least(self.first + row, self.last)
 
     def _corner(self, row: Expr) -> tuple[Expr, list[Expr]]:
         """Where a row's first tap lies: as an offset in the data, and along each window."""
@@ -152,12 +203,12 @@ class _Tile:
             addresses[1] if inside is False else tirx.Select(inside, *addresses), data.dtype
         ), 0
 
-    def _prefetch(self, origin: Expr, position: Expr, part: Expr, parts: int) -> None:
+    def _prefetch(self, origin: Expr, position: Expr, part: Expr, parts: Expr, usual: int) -> None:
         packed = self.kernel.inputs[1]
         pitch, size = prod(packed.shape[-2:]), prod(packed.shape[self.core.batch + 1 :])
-        pace = ceil_div(pitch, parts)
+        pace = _ceil_div(self.writer, pitch, parts)
         start = origin + size + (part * (size // pitch) + position) * pace
-        for line in range(0, pace, CACHE_LINE // packed.itemsize):
+        for line in range(0, ceil_div(pitch, usual), CACHE_LINE // packed.itemsize):
             self.writer.prefetch(packed.buffer, start + line)
 
     def store(self, totals: list[list[Expr]], column: Expr, inline: bool) -> None:
@@ -176,17 +227,31 @@ class _Tile:
         for row, sums in enumerate(totals):
             for start, total in zip(starts, sums, strict=True):
                 writer.store(stack, row * pitch + start, total, lanes)
+        if varies(self.kernel.out.shape[-1]):
+            self._store_some(stack, pitch, column, lanes)
+            return
         with writer.loop(self.rows) as row:
             for start in starts:
                 count = min(lanes, self.columns - start)
                 self._finish(row, column + start, count, writer.load(stack, row * pitch + start, count))
+
+    def _store_some(self, stack: tirx.Buffer, pitch: int, column: Expr, widest: int) -> None:
+        """The columns that lie within a width that varies, by the widest vectors that fit in them."""
+        writer, beyond = self.writer, self.columns + 1
+        count = writer.let(least(self.kernel.out.shape[-1] - column, self.columns))
+        for lanes in dict.fromkeys((widest, min(4, widest), 1)):
+            extents = [self.rows, _ceil_div(writer, count, lanes)]
+            with writer.when(count >= lanes, count < beyond), writer.loops(extents) as (row, step):
+                start = writer.let(least(step * lanes, count - lanes))
+                self._finish(row, column + start, lanes, writer.load(stack, row * pitch + start, lanes))
+            beyond = lanes
 
     def _finish(self, row: Expr, column: Expr, lanes: int, value: Expr) -> None:
         batch = self.core.batch
 
         def locate(view: View) -> tuple[Expr, int]:
             offset = flat_offset(view, 0, batch, self.matrix) + flat_offset(
-                view, batch, view.rank - 1, self.first + row
+                view, batch, view.rank - 1, self._row(row)
             )
             return view.offset + offset + column * view.strides[-1], view.strides[-1]
 

@@ -1,11 +1,13 @@
 """A scheduled kernel as one TIR function."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from tvm import tirx
 
 from modelbuild_compiler.codegen import (
     contraction,
+    ordering,
     pointwise,
     recurrence,
     reduction,
@@ -13,10 +15,10 @@ from modelbuild_compiler.codegen import (
     stencil,
     winograd,
 )
-from modelbuild_compiler.codegen.writer import Writer
+from modelbuild_compiler.codegen.writer import Writer, at_least
 from modelbuild_compiler.ir import kernel as cores
 from modelbuild_compiler.ir.kernel import Kernel
-from modelbuild_compiler.schedule.context import processor_for
+from modelbuild_compiler.schedule.context import BY_SIZE, processor_for, spare_work
 from modelbuild_compiler.target.processor import Processor
 
 _WRITE: dict[type, Callable[..., None]] = {
@@ -25,6 +27,10 @@ _WRITE: dict[type, Callable[..., None]] = {
     cores.Reduction: reduction.write,
     cores.Stencil: stencil.write,
     cores.Selection: selection.write,
+    cores.Choice: pointwise.write_choice,
+    cores.Compaction: ordering.write_compaction,
+    cores.Sorting: ordering.write_sorting,
+    cores.Suppression: ordering.write_suppression,
     cores.Recurrence: recurrence.write,
     cores.Contraction: contraction.write,
     cores.WinogradInput: winograd.write_input,
@@ -36,7 +42,12 @@ _WRITE: dict[type, Callable[..., None]] = {
 
 def write_function(kernel: Kernel, processor: Processor) -> tirx.PrimFunc:
     """The TIR of a scheduled kernel. It takes the buffers that it reads, then the one that it writes."""
-    writer = Writer(kernel.reads + kernel.writes)
+    decisions = dict(kernel.schedule)
+    by_size = decisions.get("parallel") == BY_SIZE
+    writer = Writer(kernel.reads + kernel.writes, spare_work(kernel, processor) if by_size else None)
     if kernel.out.size:
-        _WRITE[type(kernel.core)](writer, kernel, processor_for(kernel, processor), **dict(kernel.schedule))
+        # `when` would nest the statements of a kernel that always runs, and so change its digest.
+        runs = at_least(kernel.out.size, 1)
+        with nullcontext() if runs is True else writer.when(runs):
+            _WRITE[type(kernel.core)](writer, kernel, processor_for(kernel, processor), **decisions)
     return writer.function()

@@ -1,17 +1,17 @@
 """Elementwise kernels, copies and concatenations, and the loop nest that visits every element of a shape."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from math import prod
 
 import numpy as np
 
 from modelbuild_compiler.codegen.arithmetic import Locate, finish
-from modelbuild_compiler.codegen.writer import Writer, dot, least
+from modelbuild_compiler.codegen.writer import Expr, Writer, at_least, dot, least
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div
-from modelbuild_compiler.ir.kernel import Assembly, Kernel, Pointwise
+from modelbuild_compiler.ir.kernel import Assembly, Choice, Kernel, Pointwise
 from modelbuild_compiler.ir.view import View, coalesce
+from modelbuild_compiler.sizes import Extent, typical, upper, varies
 from modelbuild_compiler.target.processor import Processor
 
 #: A task has about this many vectors, which hides the divisions that find its place.
@@ -26,8 +26,8 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -
     if any(view.innermost not in (None, kernel.out.innermost) for view in kernel.outer_views()):
         # Gathers are written out lane by lane, so wider ones only take longer to compile.
         lanes = min(lanes, 8)
-    with sweep(writer, kernel.outer_views(), lanes, parallel) as (locate, lanes):
-        finish(writer, kernel, locate, lanes)
+    for locate, width in sweep(writer, kernel.outer_views(), lanes, parallel):
+        finish(writer, kernel, locate, width)
 
 
 def write_assembly(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
@@ -35,34 +35,48 @@ def write_assembly(writer: Writer, kernel: Kernel, processor: Processor, paralle
     for source, (offset, strides) in zip(kernel.inputs, kernel.core.places, strict=True):
         place = View(kernel.out.buffer, source.shape, strides, offset)
         piece = Kernel(Pointwise(), (), formula.load(source).formula(), place)
-        write(writer, piece, processor, parallel and source.size >= _PARALLEL_PIECE)
+        write(writer, piece, processor, parallel and upper(source.size) >= _PARALLEL_PIECE)
 
 
-@contextmanager
+def write_choice(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
+    assert isinstance(kernel.core, Choice)
+    for source, truth in zip(kernel.inputs, (kernel.core.truth, 1 - kernel.core.truth), strict=True):
+        place = View.dense(kernel.out.buffer, source.shape)
+        if source.size:
+            with writer.when(at_least(truth, 1)):
+                write(
+                    writer,
+                    Kernel(Pointwise(), (), formula.load(source).formula(), place),
+                    processor,
+                    parallel,
+                )
+
+
 def sweep(
-    writer: Writer, views: Sequence[View], lanes: int, parallel: int, task_vectors: int = _TASK_VECTORS
+    writer: Writer, views: Sequence[View], widest: int, parallel: int, task_vectors: int = _TASK_VECTORS
 ) -> Iterator[tuple[Locate, int]]:
     """Visits views of one shape, a vector of the last axis at a time, and gives the vector's lanes.
 
     The last vector of a row overlaps the one before, so there is no remainder to handle: a few results are
-    stored twice, with the same values.
+    stored twice, with the same values. A row that may be shorter than a vector has a nest for each width.
     """
     merged = dict(zip(views, coalesce(views), strict=True))
     *outer, row = merged[views[0]].shape
-    lanes = min(lanes, row)
-    extents = [*outer, ceil_div(row, lanes)]
-    axis = next((a for a in reversed(range(len(extents))) if prod(extents[a:]) >= task_vectors), 0)
-    chunk = min(extents[axis], ceil_div(task_vectors, prod(extents[axis + 1 :])))
-    chunks = ceil_div(extents[axis], chunk)
-    chunk = ceil_div(extents[axis], chunks)
-    with writer.tasks([*extents[:axis], chunks], bool(parallel)) as (*leading, part):
-        count = least(extents[axis] - part * chunk, chunk) if extents[axis] % chunk else chunk
-        with writer.loop(count) as step, writer.loops(extents[axis + 1 :]) as trailing:
-            position = [*leading, part * chunk + step, *trailing]
-            last = position.pop()
-            position.append(writer.let(least(last * lanes, row - lanes) if row % lanes else last * lanes))
+    for lanes in writer.widths(row, widest):
+        extents = [*outer, ceil_div(row, lanes)]
+        usual = [max(1, typical(extent)) for extent in extents]
+        axis = next((a for a in reversed(range(len(extents))) if prod(usual[a:]) >= task_vectors), 0)
+        chunk = min(upper(extents[axis]), ceil_div(task_vectors, prod(usual[axis + 1 :])))
+        chunks = ceil_div(extents[axis], chunk)
+        chunk = chunk if varies(chunks) else ceil_div(upper(extents[axis]), chunks)
+        with writer.tasks([*extents[:axis], chunks], parallel) as (*leading, part):
+            count = least(extents[axis] - part * chunk, chunk) if extents[axis] % chunk else chunk
+            with writer.loop(count) as step, writer.loops(extents[axis + 1 :]) as trailing:
+                position = [*leading, part * chunk + step, *trailing]
+                last = position.pop()
+                position.append(writer.let(least(last * lanes, row - lanes) if row % lanes else last * lanes))
 
-            def locate(view: View) -> tuple[int, int]:
-                return view.offset + dot(position, merged[view].strides), merged[view].strides[-1]
+                def locate(view: View, position: list[Expr] = position) -> tuple[Expr, Extent]:
+                    return view.offset + dot(position, merged[view].strides), merged[view].strides[-1]
 
-            yield locate, lanes
+                yield locate, lanes

@@ -15,16 +15,18 @@ def write(
 ) -> None:
     """The weights are packed as [panels, H, gates, width]."""
     assert isinstance(kernel.core, Recurrence)
-    (packed, initial, *_), stages, (length, _, batch, hidden) = (
-        kernel.inputs,
-        kernel.core.stages,
-        kernel.out.shape,
-    )
-    first = kernel.out.splice(0, 1)
-    with sweep(writer, [first, initial], processor.lanes, 0) as (locate, lanes):
+    initial, first, batch = kernel.inputs[1], kernel.out.splice(0, 1), kernel.out.shape[2]
+    for locate, lanes in sweep(writer, [first, initial], processor.lanes, 0):
         (source, stride), (target, pitch) = locate(initial), locate(first)
         writer.store(first.buffer, target, writer.load(initial.buffer, source, lanes, stride), lanes, pitch)
 
+    for height in writer.widths(batch, rows):
+        _write_steps(writer, kernel, processor, height, parallel)
+
+
+def _write_steps(writer: Writer, kernel: Kernel, processor: Processor, rows: int, parallel: int) -> None:
+    assert isinstance(kernel.core, Recurrence)
+    packed, stages, (length, _, batch, hidden) = kernel.inputs[0], kernel.core.stages, kernel.out.shape
     full, rest = divmod(hidden, packed.shape[-1])
     with writer.loop((length - 1) // len(stages)) as step:
         for number, stage in enumerate(stages):

@@ -4,13 +4,29 @@ Padding is never stored. Rows outside the data are skipped at run time, and the 
 edges have code of their own, without the taps that fall outside.
 """
 
+from contextlib import nullcontext
 from itertools import groupby
 
+from tvm import tirx
+
 from modelbuild_compiler.codegen.arithmetic import OPERATIONS, finish, identity
-from modelbuild_compiler.codegen.writer import Expr, Writer, cast, dot, least, spread, within
+from modelbuild_compiler.codegen.writer import (
+    Expr,
+    Writer,
+    at_least,
+    cast,
+    dot,
+    every,
+    index,
+    last_start,
+    least,
+    spread,
+    within,
+)
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Stencil, Window
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.sizes import varies
 from modelbuild_compiler.target.processor import Processor
 
 
@@ -21,6 +37,9 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts
     window = kernel.core.windows[-1]
     lanes = min(processor.lanes, channels)
     share = ceil_div(channels, lanes) // parts
+    if varies(width, window.size, window.before):
+        _write_ranged(writer, kernel, tile, parts, lanes, parallel)
+        return
     starts = [min(start, width - tile) for start in range(0, width, tile)]
 
     with writer.tasks([parts, *outer, len(starts)], bool(parallel)) as (part, *row, number):
@@ -33,6 +52,25 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts
                 _write_tile(writer, kernel, [*row, first, channel], tile, lanes, inside)
 
 
+def _write_ranged(writer: Writer, kernel: Kernel, tile: int, parts: int, lanes: int, parallel: int) -> None:
+    """Where the edges lie is not known, so tiles that touch one share code that tests each column."""
+    assert isinstance(kernel.core, Stencil)
+    (*outer, width, channels), window = kernel.out.shape, kernel.core.windows[-1]
+    share, columns = ceil_div(channels, lanes) // parts, range((tile - 1) * window.stride + window.span)
+    with writer.tasks([parts, *outer, ceil_div(width, tile)], parallel) as (part, *row, number):
+        first = writer.let(index(last_start(number * tile, width, tile)))
+        start = window.source(first, 0)
+        ends = [start >= 0, start + len(columns) <= index(window.size)] if window.padded else []
+        clear = every([*ends, at_least(width, tile)])
+        for tested, applies in [
+            (False, clear),
+            *([] if clear is True else [(True, clear is False or tirx.Not(clear))]),
+        ]:
+            with writer.when(applies), writer.loop(share) as step:
+                channel = writer.let(least((part * share + step) * lanes, channels - lanes))
+                _write_tile(writer, kernel, [*row, first, channel], tile, lanes, columns, tested)
+
+
 def _inside(window: Window, start: int, tile: int) -> range:
     """Which of the columns under a tile, counted from its first, lie in the data."""
     first = window.source(start, 0)
@@ -40,7 +78,13 @@ def _inside(window: Window, start: int, tile: int) -> range:
 
 
 def _write_tile(
-    writer: Writer, kernel: Kernel, corner: list[Expr], tile: int, lanes: int, inside: range
+    writer: Writer,
+    kernel: Kernel,
+    corner: list[Expr],
+    tile: int,
+    lanes: int,
+    inside: range,
+    tested: bool = False,
 ) -> None:
     assert isinstance(kernel.core, Stencil)
     *windows, window = kernel.core.windows
@@ -69,11 +113,14 @@ def _write_tile(
                     for tap in range(window.kernel)
                     if result * window.stride + tap * window.dilation == column
                 ]
-                if uses:
-                    value = read(data, [image, *source, window.source(first, 0) + column, channel])
+                if not uses:
+                    continue
+                place = window.source(first, 0) + column
+                with writer.when(within(place, window.size)) if tested else nullcontext():
+                    value = read(data, [image, *source, place, channel])
                     value = writer.let(value if shift is None else value - shift)
-                for total, tap in uses:
-                    total.set(combine(value * factors[tap] if factors else value, total.value))
+                    for total, tap in uses:
+                        total.set(combine(value * factors[tap] if factors else value, total.value))
 
     for result, total in enumerate(totals):
         position = [image, *row, first + result, channel]
@@ -81,4 +128,5 @@ def _write_tile(
         def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
             return view.offset + dot(position, view.strides), view.strides[-1]
 
-        finish(writer, kernel, locate, lanes, total.value)
+        with writer.when(within(first + result, kernel.out.shape[-2])) if tested else nullcontext():
+            finish(writer, kernel, locate, lanes, total.value)

@@ -16,6 +16,7 @@ from modelbuild_compiler.codegen.writer import (
     element,
     every,
     index,
+    last_start,
     least,
     number,
     within,
@@ -24,6 +25,7 @@ from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Window, WinogradBands, WinogradInput
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import Matrix, band_product, matrices
+from modelbuild_compiler.sizes import lower, varies
 from modelbuild_compiler.target.processor import Processor
 
 
@@ -83,15 +85,21 @@ def write_bands(
     grid = (images, ceil_div(height, tile), ceil_div(width, tile))
     product = band_product(tile, band, sources[0], weights, columns)
     with writer.tasks([ceil_div(prod(grid), band)], bool(parallel)) as (task,):
-        first = writer.let(least(task * band, prod(grid) - band))
+        first = writer.let(last_start(task * band, prod(grid), band))
+
+        def place_of(n: Expr) -> list[Expr]:
+            """With fewer tiles than a band has, the last is repeated."""
+            tile = least(first + n, prod(grid) - 1) if lower(prod(grid)) < band else first + n
+            return [writer.let(at) for at in coordinates(tile, grid)]
+
         writer.borrow(product.inputs[0].buffer)
         writer.borrow(product.out.buffer)
         with writer.loop(band) as n:
-            place = [writer.let(at) for at in coordinates(first + n, grid)]
+            place = place_of(n)
             _write_forth(writer, kernel.core.windows, sources, place, product.inputs[0], [n], processor)
         contraction.write(writer, product, processor, parallel=0, **decisions)
         with writer.loop(band) as n:
-            place = [writer.let(at) for at in coordinates(first + n, grid)]
+            place = place_of(n)
             _write_back(writer, kernel, place, product.out, [n], processor.lanes)
 
 
@@ -161,5 +169,10 @@ def _write_back(
                 def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
                     return view.offset + dot(position, view.strides), view.strides[-1]
 
-                with writer.when(position[2] < width if j >= width % tile > 0 else True):
+                overhangs = j > 0 if varies(width % tile) else j >= width % tile > 0
+                with writer.when(
+                    within(position[2], width)
+                    if varies(width) and overhangs
+                    else not overhangs or position[2] < width
+                ):
                     finish(writer, kernel, locate, lanes, value)

@@ -7,18 +7,26 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from modelbuild_compiler.ir.view import Buffer, View, coalesce
+from modelbuild_compiler.codegen.extents import with_sizes
+from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View, coalesce
+from modelbuild_compiler.sizes import Extent, Size, Undecided, least_positive, upper, variable, varies
 
-#: A TIR expression. An index may also be a Python integer.
+#: A TIR expression. An index may also be a Python integer or a `Size`.
 Expr = Any
+#: The annotation of a parallel loop that says whether, at this call's sizes, it is worth sharing.
+SHARED_WHEN = "shared_when"
 
 
 class Writer:
-    """The function's arguments are flat tensors, one for each of `buffers`."""
+    """The function's arguments are flat tensors, one for each of `buffers`.
 
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    With `spare_work`, parallel loops use other threads only in calls in which that is not negative.
+    """
+
+    def __init__(self, buffers: Sequence[Buffer], spare_work: Extent | None = None) -> None:
+        self._spare_work = spare_work
         self._arguments = {
-            buffer: tirx.decl_buffer((index(buffer.size),), buffer.dtype, f"a{position}", layout=None)
+            buffer: tirx.decl_buffer((index(upper(buffer.size)),), buffer.dtype, f"a{position}", layout=None)
             for position, buffer in enumerate(buffers)
         }
         self._blocks: list[list[tirx.Stmt]] = [[]]
@@ -32,11 +40,12 @@ class Writer:
         }
 
     def function(self) -> tirx.PrimFunc:
-        body = _sequence(self._blocks[0])
+        sizes = {b.symbol: array for b, array in self._arguments.items() if isinstance(b, SizeBuffer)}
+        body = with_sizes(_sequence(self._blocks[0]), sizes)
         return tirx.PrimFunc(list(self._arguments.values()), body).with_attr("tirx.noalias", True)
 
     @contextmanager
-    def loop(self, extent: Expr, parallel: bool = False) -> Iterator[Expr]:
+    def loop(self, extent: Expr, parallel: int = 0) -> Iterator[Expr]:
         if isinstance(extent, int) and extent == 1:
             yield 0
             return
@@ -45,7 +54,26 @@ class Writer:
         yield variable
         kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
         body = _sequence(self._blocks.pop())
-        self._emit(tirx.For(variable, index(0), index(extent), kind, body))
+        notes = {}
+        if parallel and self._spare_work is not None:
+            notes[SHARED_WHEN] = self.let(tirx.Cast("int32", index(self._spare_work) >= 0))
+        self._emit(tirx.For(variable, index(0), index(extent), kind, body, annotations=notes))
+
+    def widths(self, extent: Extent, lanes: int) -> Iterator[int]:
+        """The widest vector, of at most `lanes`, that fits in `extent`.
+
+        Where that varies it gives several, and the code that is written for each runs at the sizes that suit.
+        """
+        if not varies(extent):
+            yield min(lanes, extent)
+            return
+        least, beyond = max(1, least_positive(extent)), upper(extent) + 1
+        for width in (lanes, 4, 1):
+            width = max(width, min(least, lanes))
+            if width < beyond and width <= lanes:
+                with self.when(at_least(extent, width), below(extent, beyond)):
+                    yield width
+                beyond = width
 
     @contextmanager
     def loops(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
@@ -53,7 +81,7 @@ class Writer:
             yield [stack.enter_context(self.loop(extent)) for extent in extents]
 
     @contextmanager
-    def tasks(self, extents: Sequence[int], parallel: bool) -> Iterator[list[Expr]]:
+    def tasks(self, extents: Sequence[Expr], parallel: int) -> Iterator[list[Expr]]:
         """Nested loops as one, of which each thread takes an equal, contiguous share."""
         with self.loop(prod(extents), parallel) as task:
             yield [self.let(coordinate) for coordinate in coordinates(task, extents)]
@@ -75,7 +103,7 @@ class Writer:
 
     def let(self, value: Expr) -> Expr:
         """Computes a value once, here."""
-        if isinstance(value, int | ir.Var | tirx.IntImm | tirx.FloatImm):
+        if isinstance(value, int | Size | ir.Var | tirx.IntImm | tirx.FloatImm):
             return value
         if lanes_of(value) > 1 and element(value) == "bool":
             # TVM stores a vector of booleans as bits, and loads it as bytes.
@@ -129,7 +157,7 @@ class Writer:
     def load(self, source: Buffer | tirx.Buffer, offset: Expr, lanes: int = 1, stride: int = 1) -> Expr:
         """A scalar if `stride` is 0. An `offset` that is a vector gathers."""
         array = self._memory[source] if isinstance(source, Buffer) else source
-        value = tirx.BufferLoad(array, [_lanes_at(offset, lanes, stride)])
+        value = tirx.BufferLoad(array, [lanes_at(offset, lanes, stride)])
         return (
             tirx.NE(value, number(0, value))
             if isinstance(source, Buffer) and source.dtype == "bool"
@@ -141,7 +169,7 @@ class Writer:
     ) -> None:
         array = self._memory[target] if isinstance(target, Buffer) else target
         value = cast(value, "int8") if element(value) == "bool" else value
-        self._emit(tirx.BufferStore(array, spread(value, lanes), [_lanes_at(offset, lanes, stride)]))
+        self._emit(tirx.BufferStore(array, spread(value, lanes), [lanes_at(offset, lanes, stride)]))
 
     def _emit(self, statement: tirx.Stmt) -> None:
         self._blocks[-1].append(statement)
@@ -161,7 +189,21 @@ class Variable:
 
 
 def index(value: Expr) -> Expr:
+    if isinstance(value, Size):
+        return variable(value)
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def at_least(extent: Extent, bound: int) -> Expr:
+    """A Python boolean if it is the same at every size."""
+    try:
+        return extent >= bound
+    except Undecided:
+        return index(extent) >= bound
+
+
+def below(extent: Extent, bound: int) -> Expr:
+    return at_least(-extent, 1 - bound)
 
 
 def least(left: Expr, right: Expr) -> Expr:
@@ -180,23 +222,34 @@ def every(conditions: Sequence[Expr]) -> Expr:
     return tirx.all(*unknown) if unknown else True
 
 
-def within(position: Expr, size: int) -> Expr:
-    if isinstance(position, int):
+def within(position: Expr, size: Extent) -> Expr:
+    if isinstance(position, int) and not varies(size):
         return 0 <= position < size
-    return tirx.LT(tirx.Cast("uint64", position), tirx.IntImm("uint64", size))
+    bound = tirx.Cast("uint64", index(size)) if varies(size) else tirx.IntImm("uint64", size)
+    return tirx.LT(tirx.Cast("uint64", index(position)), bound)
 
 
-def coordinates(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+def last_start(start: Expr, extent: Extent, tile: int) -> Expr:
+    """Moves a tile back so that it ends within `extent`, or to 0 if it cannot."""
+    moved = least(start, extent - tile)
+    return tirx.Max(index(moved), index(0)) if varies(extent) and least_positive(extent) < tile else moved
+
+
+def coordinates(flat: Expr, extents: Sequence[Expr]) -> list[Expr]:
     """The row-major coordinates of a position that is in range."""
     result = []
     for axis, extent in enumerate(extents):
-        inner, wraps = prod(extents[axis + 1 :]), prod(extents[:axis]) > 1
-        if extent == 1 or isinstance(flat, int):
-            result.append(0 if extent == 1 else flat // inner % extent)
+        inner, wraps = prod(extents[axis + 1 :]), not _is_one(prod(extents[:axis]))
+        if _is_one(extent) or isinstance(flat, int):
+            result.append(0 if _is_one(extent) or not flat else flat // inner % extent)
         else:
-            quotient = tirx.Div(flat, index(inner)) if inner > 1 else flat
+            quotient = index(flat) if _is_one(inner) else tirx.Div(index(flat), index(inner))
             result.append(tirx.Mod(quotient, index(extent)) if wraps else quotient)
     return result
+
+
+def _is_one(extent: Expr) -> bool:
+    return isinstance(extent, int) and extent == 1
 
 
 def dot(positions: Sequence[Expr], strides: Sequence[int]) -> Expr:
@@ -214,7 +267,7 @@ def element(value: Expr) -> str:
 
 
 def lanes_of(value: Expr) -> int:
-    return 1 if isinstance(value, int) else value.ty.dtype.lanes
+    return 1 if isinstance(value, int | Size) else value.ty.dtype.lanes
 
 
 def vector(dtype: str, lanes: int) -> str:
@@ -229,11 +282,15 @@ def cast(value: Expr, dtype: str) -> Expr:
     return value if element(value) == dtype else tirx.Cast(vector(dtype, lanes_of(value)), value)
 
 
-def number(value: float, like: Expr) -> Expr:
-    return spread(tirx.const(value, element(like)), lanes_of(like))
+def number(value: Extent | float, like: Expr) -> Expr:
+    return spread(scalar(value, element(like)), lanes_of(like))
 
 
-def _lanes_at(offset: Expr, lanes: int, stride: int) -> Expr:
+def scalar(value: Extent | float, dtype: str) -> Expr:
+    return cast(index(value), dtype) if varies(value) else tirx.const(value, dtype)
+
+
+def lanes_at(offset: Expr, lanes: int, stride: int) -> Expr:
     if lanes == 1 or stride == 0:
         return index(offset)
     if lanes_of(offset) > 1:

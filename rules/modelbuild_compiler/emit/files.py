@@ -6,7 +6,7 @@ from dataclasses import dataclass
 KERNELS_FILE, SOURCE_FILE = "kernels.o", "library.c"
 DEFAULT_SYMBOL = "model"
 
-_C_FUNCTIONS = ("open", "run", "close", "error", "input", "output")
+_C_FUNCTIONS = ("open", "run", "close", "error", "input", "output", "set_dim", "output_shape")
 #: TVM looks for these names, so they cannot have a prefix.
 _TVM_NAMES = ("__tvm_ffi_*", "__TVMBackend*")
 

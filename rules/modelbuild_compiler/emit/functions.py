@@ -1,11 +1,12 @@
 """The TIR of any kernel as plain loops over flat buffers, and LLVM's code for a set of functions."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import tvm
 from tvm import IRModule, s_tir, tirx
 from tvm.target import Target
 
+from modelbuild_compiler.codegen.extents import with_sizes
 from modelbuild_compiler.codegen.function import write_function
 from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
 from modelbuild_compiler.schedule.fallback import schedule_fallback
@@ -33,9 +34,9 @@ _FALLBACK_PASSES = (
 )
 
 
-def identity(kernel: Kernel | FallbackKernel) -> Kernel | int:
+def identity(kernel: Kernel | FallbackKernel) -> Hashable:
     """Equal for kernels that one function can serve."""
-    return kernel.anonymous() if isinstance(kernel, Kernel) else hash(kernel.function)
+    return kernel.anonymous() if isinstance(kernel, Kernel) else (hash(kernel.function), *kernel.symbols)
 
 
 def function_of(kernel: Kernel | FallbackKernel, processor: Processor, target: Target) -> tirx.PrimFunc:
@@ -50,7 +51,13 @@ def function_of(kernel: Kernel | FallbackKernel, processor: Processor, target: T
         if not isinstance(buffer.elem_offset, tirx.IntImm)
     }
     function = function.specialize(whole) if whole else function
-    return tvm.transform.Sequential(_FALLBACK_PASSES)(IRModule({"main": function}))["main"]
+    function = tvm.transform.Sequential(_FALLBACK_PASSES)(IRModule({"main": function}))["main"]
+    if not kernel.symbols:
+        return function
+    sizes = {symbol: tirx.decl_buffer((1,), "int64", "size", layout=None) for symbol in kernel.symbols}
+    arrays, given = list(function.params), len(kernel.inputs)
+    body = with_sizes(function.body, sizes)
+    return tirx.PrimFunc([*arrays[:given], *sizes.values(), *arrays[given:]], body)
 
 
 def generate(functions: Mapping[str, tirx.PrimFunc], target: Target) -> tvm.runtime.Module:

@@ -6,22 +6,25 @@ model is opened: it folds, transforms and packs. With embedded ones that happens
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 from tvm.target import Target
 
 from modelbuild_compiler.emit.arena import Lifetime, aligned, plan_arena
 from modelbuild_compiler.emit.functions import function_of, identity
+from modelbuild_compiler.emit.guards import guards_of
 from modelbuild_compiler.emit.routines import Routine, Routines
 from modelbuild_compiler.ir.identity import kind_of
-from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
+from modelbuild_compiler.ir.kernel import Control, FallbackKernel, Kernel, Step, symbols_in
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.view import Buffer
+from modelbuild_compiler.ir.view import Buffer, SizeBuffer, size_buffer
+from modelbuild_compiler.sizes import symbols_of, upper
 from modelbuild_compiler.target.processor import Processor
 
-#: The first bases: the library's read-only data, the arena, and what `prepare` makes. Then come one for each
-#: separate parameter, each input and each output.
-IMAGE, ARENA, PREPARED, FIRST_TENSOR = range(4)
+#: The first bases: the library's read-only data, the arena, what `prepare` makes, and the symbols' sizes.
+#: Then come one for each separate parameter, each input and each output.
+IMAGE, ARENA, PREPARED, SIZES, FIRST_TENSOR = range(5)
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,22 @@ class Invocation:
 
 
 @dataclass(frozen=True)
+class Test:
+    """If whether a size is other than 0 equals `when`, goes on at the step `target`, or fails without one."""
+
+    size: Location
+    when: bool
+    target: int | None
+
+
+@dataclass(frozen=True)
 class EntryPoint:
-    calls: tuple[Invocation, ...]
+    steps: tuple[Invocation | Test, ...]
     arena_bytes: int
+
+    @property
+    def calls(self) -> list[Invocation]:
+        return [step for step in self.steps if isinstance(step, Invocation)]
 
     def uses(self, base: int) -> bool:
         return any(place.base == base for call in self.calls for place in call.arguments)
@@ -53,7 +69,9 @@ class Plan:
         self.routines = Routines(symbol)
         self._processor = processor
         self._defined: dict[object, Routine] = {}
-        self.static_kernels = [kernel for kernel in program.kernels if kernel.writes[0].static]
+        self.static_kernels = [
+            k for k in program.kernels if not isinstance(k, Control) and k.writes[0].static
+        ]
         dynamic = [kernel for kernel in program.kernels if not kernel.writes[0].static]
 
         self.parameters = range(FIRST_TENSOR, FIRST_TENSOR + len(program.parameters) * separate)
@@ -61,6 +79,12 @@ class Plan:
         self.outputs = range(self.inputs.stop, self.inputs.stop + len(program.outputs))
         tensors = [*(program.parameters if separate else []), *program.inputs, *program.outputs]
         self._places = {view.buffer: Location(base) for base, view in enumerate(tensors, FIRST_TENSOR)}
+
+        found = [b.symbol for k in dynamic for b in (*k.reads, *k.writes) if isinstance(b, SizeBuffer)]
+        given = (s for view in (*program.inputs, *program.outputs) for n in view.shape for s in symbols_of(n))
+        #: The inputs' dimensions, in the order that they appear, and then the counts.
+        self.symbols = [s for s in dict.fromkeys([*given, *found]) if size_buffer(s) not in self._places]
+        self._places |= {size_buffer(s): Location(SIZES, 8 * n) for n, s in enumerate(self.symbols)}
 
         weights = [buffer for buffer in _reads(dynamic) if buffer.static and buffer not in self._places]
         constants = [buffer for buffer in _reads(program.kernels) if buffer in program.constants]
@@ -77,24 +101,63 @@ class Plan:
         self._places |= {buffer: Location(base, offset) for buffer, offset in offsets.items()}
         return offsets, end
 
-    def _entry(self, kernels: Sequence[Kernel | FallbackKernel]) -> EntryPoint:
-        steps: list[tuple[Routine, list[Hashable]]] = []
+    def _entry(self, kernels: Sequence[Step]) -> EntryPoint:
+        kernels = [kernel for kernel in kernels if any(buffer.size for buffer in kernel.writes)]
+        routines = [None if isinstance(kernel, Control) else self._routine(kernel) for kernel in kernels]
+        arguments: list[list[Hashable]] = []
         lifetimes: dict[Hashable, Lifetime] = {}
-        for kernel in (kernel for kernel in kernels if any(buffer.size for buffer in kernel.writes)):
-            routine, step = self._routine(kernel), len(steps)
+        entered: dict[Buffer, int] = {}
+        for step, (kernel, routine) in enumerate(zip(kernels, routines, strict=True)):
             sizes: list[tuple[Hashable, int]] = [(b, size_of(b)) for b in (*kernel.reads, *kernel.writes)]
-            if routine.workspace_bytes:
+            if routine and routine.workspace_bytes:
                 sizes.append((step, routine.workspace_bytes))
             for key, size in (pair for pair in sizes if pair[0] not in self._places):
                 lifetimes[key] = Lifetime(size, lifetimes[key].first if key in lifetimes else step, step)
-            steps.append((routine, [key for key, _ in sizes]))
+            arguments.append([key for key, _ in sizes])
+            if isinstance(kernel, Control) and kernel.kind != "fail":
+                start = entered.setdefault(kernel.flag, step)
+                # What a loop holds, or reads from before it, has to last through every iteration.
+                for key, life in lifetimes.items():
+                    if life.first < start <= life.last or key in kernel.held:
+                        lifetimes[key] = Lifetime(life.size, min(life.first, start), step)
         offsets, arena_bytes = plan_arena(lifetimes)
         places: Mapping[Hashable, Location] = {
             **{key: Location(ARENA, offset) for key, offset in offsets.items()},
             **dict(self._places.items()),
         }
-        calls = (Invocation(routine, tuple(places[key] for key in keys)) for routine, keys in steps)
-        return EntryPoint(tuple(calls), arena_bytes)
+        calls = [
+            Invocation(routine, tuple(places[key] for key in keys)) if routine else None
+            for routine, keys in zip(routines, arguments, strict=True)
+        ]
+        return EntryPoint(self._with_tests(kernels, calls), arena_bytes)
+
+    def _with_tests(
+        self, kernels: Sequence[Step], calls: Sequence[Invocation | None]
+    ) -> tuple[Invocation | Test, ...]:
+        """Turns loops, bounds and the conditions of branches into jumps."""
+        outputs = self.program.outputs
+        results = [*(view.buffer for view in outputs), *map(size_buffer, symbols_in(outputs))]
+        steps: list[Invocation | Test] = []
+        entered: dict[Buffer, int] = {}
+        rows = zip(guards_of(kernels, results), kernels, calls, strict=True)
+        for guard, grouped in groupby(rows, lambda row: row[0]):
+            run = list(grouped)
+            end = len(steps) + len(guard) + len(run)
+            tests = sorted((self._places[flag].offset, wanted) for flag, wanted in guard)
+            steps += [Test(Location(SIZES, offset), not wanted, end) for offset, wanted in tests]
+            for _, kernel, call in run:
+                if call:
+                    steps.append(call)
+                    continue
+                assert isinstance(kernel, Control)
+                flag = self._places[kernel.flag]
+                if kernel.kind == "repeat":
+                    steps[entered[kernel.flag]] = Test(flag, False, len(steps) + 1)
+                    steps.append(Test(flag, True, entered[kernel.flag] + 1))
+                else:
+                    entered[kernel.flag] = len(steps)
+                    steps.append(Test(flag, True, None))
+        return tuple(steps)
 
     def _routine(self, kernel: Kernel | FallbackKernel) -> Routine:
         if (key := identity(kernel)) not in self._defined:
@@ -104,8 +167,8 @@ class Plan:
 
 
 def size_of(buffer: Buffer) -> int:
-    return buffer.size * np.dtype(buffer.dtype).itemsize
+    return upper(buffer.size) * np.dtype(buffer.dtype).itemsize
 
 
-def _reads(kernels: Iterable[Kernel | FallbackKernel]) -> list[Buffer]:
+def _reads(kernels: Iterable[Step]) -> list[Buffer]:
     return list(dict.fromkeys(buffer for kernel in kernels for buffer in kernel.reads))

@@ -12,8 +12,10 @@ from math import prod
 import tvm_ffi
 from tvm import DataType, ir, tirx
 
+from modelbuild_compiler.codegen.writer import SHARED_WHEN
 from modelbuild_compiler.emit.arena import aligned
-from modelbuild_compiler.errors import CompileError
+from modelbuild_compiler.frontend.extents import extent_of
+from modelbuild_compiler.sizes import upper, varies
 
 _HANDLE = ir.PointerType(ir.PrimType("void"))
 _WORD = "uint64"
@@ -67,7 +69,8 @@ class Routines:
         words = tirx.decl_buffer((len(captured) + 1,), _WORD, "words", scope="local", layout=None)
         stores = [tirx.BufferStore(words, _word(variable), [n]) for n, variable in enumerate(captured)]
         arguments = team, len(self.tasks) - 1, tirx.address_of(words[0]), tirx.Cast("int64", loop.extent)
-        call = tirx.call_extern("int32", f"{self._symbol}_share", *arguments)
+        wanted = loop.annotations.get(SHARED_WHEN, tirx.const(1, "int32"))
+        call = tirx.call_extern("int32", f"{self._symbol}_share", *arguments, wanted)
         return tirx.SeqStmt([tirx.AllocBuffer(words), *stores, tirx.Evaluate(call)])
 
     def _define(self, name: str, parameters: list[ir.Var], start: list[tirx.Stmt], body: tirx.Stmt) -> None:
@@ -86,10 +89,9 @@ def _carved(body: tirx.Stmt, memory: ir.Var) -> tuple[tirx.Stmt, int]:
         array = allocation.buffer
         if array.scope() == "local":
             return allocation
-        if not all(isinstance(extent, tirx.IntImm) for extent in array.shape):
-            raise CompileError("an operator needs memory whose size is known only while it runs")
-        size = prod(map(int, array.shape)) * DataType(array.ty.dtype.dtype).itemsize
-        if 0 < size <= _STACK_BYTES:
+        count = prod(map(extent_of, array.shape))
+        size = upper(count) * DataType(array.ty.dtype.dtype).itemsize
+        if 0 < size <= _STACK_BYTES and not varies(count):
             return allocation
         start, used = used, used + aligned(size + (not size))
         return _declared(array, tirx.reinterpret(_WORD, memory) + tirx.IntImm(_WORD, start))

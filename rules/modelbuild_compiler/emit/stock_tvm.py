@@ -11,29 +11,38 @@ from tvm.target import Target
 
 from modelbuild_compiler.emit.plan import ARENA, PREPARED, EntryPoint, Plan
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.sizes import upper, varies
 
 
 def tvm_source(plan: Plan) -> str:
     """C that holds the program, and the functions that it calls."""
     builder, functions = relax.BlockBuilder(), []
     parameters = dict(zip(plan.parameters, map(_type, plan.program.parameters), strict=False))
-    inputs = dict(zip(plan.inputs, map(_type, plan.program.inputs), strict=True))
+    inputs = dict(zip(plan.inputs, map(_given, plan.program.inputs), strict=True))
     outputs = dict(zip(plan.outputs, map(_type, plan.program.outputs), strict=True))
+    results = dict(zip(plan.outputs, plan.program.outputs, strict=True))
 
     def define(
         name: str, entry: str, given: dict[int, ir.Type], made: dict[int, ir.Type], returned: Sequence[int]
     ) -> None:
         point: EntryPoint = getattr(plan, entry)
         made = {**made, ARENA: _bytes(point.arena_bytes)}
+        # An output whose shape varies has a second tensor, past the last base, that receives the shape.
+        varying = {base: view for base, view in results.items() if base in returned and varies(*view.shape)}
+        made |= {
+            base + len(outputs): relax.TensorType([view.rank], "int64") for base, view in varying.items()
+        }
         values = {base: relax.Var(f"x{base}", kind) for base, kind in given.items()}
         with builder.function(name, list(values.values())):
             for base, kind in made.items():
                 values[base] = builder.emit(relax.op.builtin.alloc_tensor(kind.shape, str(kind.dtype), 0))
             callee = relax.ExternFunc(f"{plan.symbol}_{entry}")
             builder.emit(relax.Call(callee, list(values.values()), ty_args=[relax.TupleType([])]))
-            results = [values[base] for base in returned]
+            for base, view in varying.items():
+                values[base] = _cut(builder, values[base], view, values[base + len(outputs)])
+            chosen = [values[base] for base in returned]
             builder.emit_func_output(
-                results[0] if len(results) == 1 and name == "main" else relax.Tuple(results)
+                chosen[0] if len(chosen) == 1 and name == "main" else relax.Tuple(chosen)
             )
         functions.append(
             f"MB_PUBLIC int __tvm_ffi_{plan.symbol}_{entry}("
@@ -61,7 +70,22 @@ def tvm_source(plan: Plan) -> str:
 
 
 def _type(view: View) -> relax.TensorType:
-    return relax.TensorType(view.shape, view.dtype)
+    return relax.TensorType([upper(extent) for extent in view.shape], view.dtype)
+
+
+def _given(view: View) -> relax.TensorType:
+    """The C checks a shape that varies."""
+    return relax.TensorType(ndim=view.rank, dtype=view.dtype) if varies(*view.shape) else _type(view)
+
+
+def _cut(builder: relax.BlockBuilder, room: ir.Expr, view: View, extents: ir.Expr) -> ir.Expr:
+    """An output, with the shape that it turned out to have."""
+
+    def call(function: str, kind: ir.Type, *arguments: ir.Expr) -> ir.Expr:
+        return builder.emit(relax.Call(relax.ExternFunc(function), arguments, ty_args=[kind]))
+
+    shape = call("vm.builtin.tensor_to_shape", relax.ShapeType(ndim=view.rank), extents)
+    return call("vm.builtin.reshape", _given(view), room, shape)
 
 
 def _bytes(count: int) -> relax.TensorType:

@@ -1,16 +1,19 @@
 """Writes a plan as C: the header that users include, and the tables that the files of `c/` follow."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 from math import prod
 from pathlib import Path
 from string import Template
 
 import numpy as np
 
+from modelbuild_compiler.dims import SizeRange
 from modelbuild_compiler.emit.c_text import identifiers, literal
-from modelbuild_compiler.emit.plan import ARENA, IMAGE, PREPARED, EntryPoint, Plan
+from modelbuild_compiler.emit.plan import ARENA, IMAGE, PREPARED, SIZES, EntryPoint, Invocation, Plan
+from modelbuild_compiler.emit.shapes import shapes_source
 from modelbuild_compiler.frontend.interface import TensorSpec
 from modelbuild_compiler.target.processor import CACHE_LINE
 
@@ -27,6 +30,8 @@ class Declarations:
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     parameters: Sequence[TensorSpec]
+    #: In the order in which the inputs have them.
+    dims: Mapping[str, SizeRange] = field(default_factory=dict)
 
 
 def arena_bytes(plan: Plan) -> int:
@@ -42,11 +47,19 @@ def header(plan: Plan, declared: Declarations) -> str:
         rows = [f"  {n}, /* {spec.dtype} {list(spec.shape)} */" for n, spec in zip(names, specs, strict=True)]
         return "\n".join([*rows, f"  {upper}_NUM_{role}S"])
 
+    names = identifiers(f"{upper}_DIM", list(declared.dims))
+    dims = [
+        f"  {name}, /* {sizes.min} to {sizes.max}"
+        + f" in multiples of {sizes.multiple_of}" * (sizes.multiple_of > 1)
+        + " */"
+        for name, sizes in zip(names, declared.dims.values(), strict=True)
+    ]
     return Template((RUNTIME / "interface.h.in").read_text(encoding="ascii")).substitute(
         symbol=plan.symbol,
         SYMBOL=upper,
         inputs=positions("INPUT", declared.inputs),
         outputs=positions("OUTPUT", declared.outputs),
+        dims="\n".join([*dims, f"  {upper}_NUM_DIMS"]),
         arena_bytes=arena_bytes(plan),
     )
 
@@ -57,7 +70,8 @@ def tables(plan: Plan, declared: Declarations) -> str:
     entries = {"run": plan.run} | ({"prepare": plan.prepare} if plan.prepare else {})
     calls = [call for entry in entries.values() for call in entry.calls]
     tensors = [*declared.inputs, *declared.outputs]
-    bases = {"IMAGE": IMAGE, "ARENA": ARENA, "PREPARED": PREPARED, "PARAMETERS": plan.parameters.start}
+    bases = {"IMAGE": IMAGE, "ARENA": ARENA, "PREPARED": PREPARED, "SIZES": SIZES}
+    bases["PARAMETERS"] = plan.parameters.start
     bases |= {"INPUTS": plan.inputs.start, "OUTPUTS": plan.outputs.start, "BASES": plan.outputs.stop}
     lines = [
         header(plan, declared),
@@ -67,6 +81,8 @@ def tables(plan: Plan, declared: Declarations) -> str:
         f"#define MB_MOST_ARGUMENTS {max((len(call.arguments) for call in calls), default=1)}",
         f"#define MB_SCRATCH_BYTES ((size_t){routines.scratch_bytes}u)",
         f"#define MB_PREPARED_BYTES ((size_t){plan.prepared_bytes}u)",
+        f"#define MB_SYMBOLS {len(plan.symbols)}",
+        f"#define MB_EXTENTS {sum(len(spec.shape) for spec in tensors)}",
         f"#define MB_IMAGE_FILE {literal(IMAGE_FILE)}",
         f"enum {{ {', '.join(f'MB_{name} = {base}' for name, base in bases.items())} }};",
         '#include "plan.h"',
@@ -74,7 +90,8 @@ def tables(plan: Plan, declared: Declarations) -> str:
         *(f"mb_task {name};" for name in routines.tasks),
         _array("mb_task *const mb_tasks", [*routines.tasks, "NULL"]),
         *(line for name, entry in entries.items() for line in _entry(name, entry)),
-        _array(f"const {symbol}_tensor mb_tensors", [_tensor(spec) for spec in tensors]),
+        *shapes_source(plan),
+        _array(f"const {symbol}_tensor mb_tensors", _tensors(declared)),
         _array("const size_t mb_alignments", [str(np.dtype(spec.dtype).itemsize) for spec in tensors]),
     ]
     if plan.prepare:
@@ -85,12 +102,21 @@ def tables(plan: Plan, declared: Declarations) -> str:
 
 
 def _entry(name: str, entry: EntryPoint) -> Iterator[str]:
-    steps = [f"{{{call.routine.name}, {len(call.arguments)}}}" for call in entry.calls]
-    places = [", ".join(f"{{{p.base}, {p.offset}u}}" for p in call.arguments) for call in entry.calls]
+    steps, places, first = [], [], 0
+    for step in entry.steps:
+        if isinstance(step, Invocation):
+            kernel, kind, arguments, target = step.routine.name, "MB_CALL", step.arguments, 0
+        else:
+            action = "MB_FAIL" if step.target is None else "MB_JUMP"
+            kind = f"{action}_{'UNLESS' if step.when else 'IF'}_ZERO"
+            kernel, arguments, target = "NULL", (step.size,), step.target or 0
+        steps.append(f"{{{kernel}, {kind}, {first}, {len(arguments)}, {target}}}")
+        places.append(", ".join(f"{{{p.base}, {p.offset}u}}" for p in arguments))
+        first += len(arguments)
     yield _array(f"const mb_step mb_{name}_steps", [*steps, "{0}"])
     yield _array(f"const mb_place mb_{name}_places", [*places, "{0}"])
     parallel = int(any(call.routine.parallel for call in entry.calls))
-    fields = f"mb_{name}_steps, mb_{name}_places, {entry.arena_bytes}u, {parallel}"
+    fields = f"mb_{name}_steps, {len(steps)}, mb_{name}_places, {entry.arena_bytes}u, {parallel}"
     yield f"static const mb_entry mb_{name}_entry = {{{fields}}};"
 
 
@@ -98,8 +124,11 @@ def _array(declaration: str, rows: Sequence[str]) -> str:
     return f"static {declaration}[] = {{\n" + "".join(f"  {row},\n" for row in rows) + "};"
 
 
-def _tensor(spec: TensorSpec) -> str:
-    return f"{{{literal(spec.name)}, {literal(spec.dtype)}, {_extents(spec)}}}"
+def _tensors(declared: Declarations) -> list[str]:
+    starts = accumulate((len(spec.shape) for spec in declared.inputs), initial=0)
+    dims = [f"mb_input_dims + {start}" for start, _ in zip(starts, declared.inputs, strict=False)]
+    rows = zip([*declared.inputs, *declared.outputs], dims + ["NULL"] * len(declared.outputs), strict=True)
+    return [f"{{{literal(s.name)}, {literal(s.dtype)}, {_extents(s)}, {own}}}" for s, own in rows]
 
 
 def _parameter(spec: TensorSpec) -> str:

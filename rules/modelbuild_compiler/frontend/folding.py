@@ -9,11 +9,13 @@ from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
-from modelbuild_compiler.frontend.node import dtype, shape
+from modelbuild_compiler.frontend.node import Sizes, dtype, shape
+from modelbuild_compiler.sizes import varies
 
 #: ONNX's evaluator is slow at these, or wrong for some of their uses, so even constants go to converters.
 _UNEVALUATED = """
-AveragePool Conv ConvInteger ConvTranspose GRU GridSample LRN LSTM LpPool MaxPool RNN Resize Slice TopK
+AveragePool Conv ConvInteger ConvTranspose GRU GridSample LRN LSTM Loop LpPool MaxPool RNN Resize
+NonMaxSuppression Scan Slice TopK
 """
 _NEVER_EVALUATED = frozenset(_UNEVALUATED.split())
 #: It takes these, or their constants, through float32.
@@ -26,8 +28,12 @@ def fold(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[np.nda
     """The node's results, if they do not depend on the model's inputs or parameters."""
     if node.domain not in ("", "ai.onnx") or "Sequence" in node.op_type or "Optional" in node.op_type:
         return None
+    if any(isinstance(value, Sizes) for value in inputs):
+        return None
     inputs = list(inputs)
     if node.op_type in ("EyeLike", "Shape", "Size"):
+        if varies(*shape(inputs[0])):
+            return None
         inputs[0] = np.broadcast_to(np.zeros((), dtype(inputs[0])), shape(inputs[0]))
     elif node.op_type == "CastLike":
         inputs[1] = np.zeros((), dtype(inputs[1]))
@@ -46,9 +52,8 @@ def fold(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[np.nda
 
 
 def onnx_type(value: Any) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(
-        helper.np_dtype_to_tensor_dtype(np.dtype(dtype(value))), shape(value)
-    )
+    extents = [str(extent) if varies(extent) else extent for extent in shape(value)]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype(value))), extents)
 
 
 def _evaluate(node: onnx.NodeProto, inputs: dict[str, np.ndarray], opset: int) -> list[np.ndarray] | None:

@@ -1,32 +1,48 @@
-"""Imports a model as one Relax function, `main(inputs..., parameters...)`, in which every shape is fixed.
+"""Imports a model as one Relax function, `main(inputs..., parameters...)`, in which every shape is known.
 
 Nodes are taken one at a time. One that depends only on constants and shapes is evaluated on the spot, which
-leaves no shape arithmetic for TVM's converters. float16 is a way to store: it is widened wherever it appears.
+leaves no shape arithmetic for TVM's converters. An extent that varies is known as a formula of the ranged
+dimensions. float16 is a way to store: it is widened wherever it appears.
 """
 
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper
-from tvm import IRModule, ir, relax, tirx
+from tvm import IRModule, ir, relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
-from modelbuild_compiler.errors import CompileError, UnsupportedOperators
+from modelbuild_compiler.dims import Dims, SizeRange
+from modelbuild_compiler.errors import CompileError, DimensionError, UnsupportedOperators
+from modelbuild_compiler.frontend import control
+from modelbuild_compiler.frontend.extents import settled
 from modelbuild_compiler.frontend.folding import fold, onnx_type
-from modelbuild_compiler.frontend.interface import TensorSpec, dtype_of, input_spec, stored_spec
-from modelbuild_compiler.frontend.node import CONVERTERS, Node, dtype, shape
+from modelbuild_compiler.frontend.interface import TensorSpec, declared_shape, dtype_of, stored_spec
+from modelbuild_compiler.frontend.node import (
+    CONVERTERS,
+    RANGED_CONVERTERS,
+    Node,
+    Sizes,
+    dtype,
+    expression,
+    is_ranged,
+    shape,
+)
 from modelbuild_compiler.frontend.operators import (  # noqa: F401
     composite,
     convolutions,
+    counted,
     elementwise,
     indexing,
     quantized,
+    ranged,
+    ranged_resize,
     recurrent,
     reductions,
     resampling,
@@ -34,7 +50,13 @@ from modelbuild_compiler.frontend.operators import (  # noqa: F401
     spectra,
 )
 from modelbuild_compiler.frontend.parameters import is_parameter
+from modelbuild_compiler.frontend.primitives import Counts
+from modelbuild_compiler.frontend.sizing import fold_sizes
 from modelbuild_compiler.frontend.support import EXPANDED, node_name, unsupported_nodes
+from modelbuild_compiler.sizes import Extent, symbol, upper, varies
+from modelbuild_compiler.validity import KnownSizes, TooSmall, require
+
+_NESTING = {"If": control.branch, "Loop": control.loop, "Scan": control.scan}
 
 
 @dataclass(frozen=True)
@@ -44,24 +66,64 @@ class ImportedModel:
     outputs: list[TensorSpec]
     parameters: list[TensorSpec]
     constants: list[TensorSpec]
+    #: Those of the inputs' dimensions that vary.
+    dims: dict[str, SizeRange]
 
 
-def import_model(model: onnx.ModelProto, dims: Mapping[str, int], for_gpu: bool = False) -> ImportedModel:
+def import_model(model: onnx.ModelProto, dims: Dims, for_gpu: bool = False) -> ImportedModel:
     """`model` is the `graph` of a `SplitModel`."""
     if unsupported := unsupported_nodes(model, for_gpu):
         raise UnsupportedOperators(unsupported)
+    # Each layer may need a little more than the last, and users are told what they all need.
+    raised: dict[str, SizeRange] = {}
+    first: TooSmall | None = None
+    while True:
+        try:
+            imported = _import(model, {**dims, **raised}, for_gpu)
+            break
+        except TooSmall as error:
+            first, given = first or error, dims[error.name]
+            assert isinstance(given, SizeRange)
+            raised[error.name] = replace(given, min=error.least, typical=max(error.least, given.typical))
+    if first:
+        needs = " and ".join(f"{name} a min of at least {sizes.min}" for name, sizes in raised.items())
+        raise DimensionError(f"{first} In `dims`, give {needs}.")
+    if for_gpu and imported.dims:
+        raise DimensionError(
+            f"a CUDA library has fixed sizes. In `dims`, give {min(imported.dims)} one size."
+        )
+    return imported
+
+
+def _spec(name: str, extents: Sequence[Extent], kind: str) -> TensorSpec:
+    names = tuple(str(extent) if varies(extent) else None for extent in extents)
+    return TensorSpec(name, tuple(map(upper, extents)), kind, names if any(names) else ())
+
+
+def _import(
+    model: onnx.ModelProto, dims: Dims, for_gpu: bool, limits: Mapping[str, int] | None = None
+) -> ImportedModel:
+    """Which counts `dims` bounds by the names of outputs' axes is known only once the model is imported."""
     graph = (inliner.inline_local_functions(model) if model.functions else model).graph
-    inputs = [input_spec(value, dims) for value in graph.input]
+    named = {name: symbol(name, n, True) if isinstance(n, SizeRange) else n for name, n in dims.items()}
+    shapes = [[named[n] if isinstance(n, str) else n for n in declared_shape(v, dims)] for v in graph.input]
+    inputs = [
+        _spec(value.name, extents, dtype_of(value.name, value.type.tensor_type.elem_type))
+        for value, extents in zip(graph.input, shapes, strict=True)
+    ]
+    used = dict.fromkeys(name for spec in inputs for name in spec.dims if name)
+    ranges = {name: sizes for name in used if isinstance(sizes := dims[name], SizeRange)}
     parameters = [stored_spec(tensor) for tensor in graph.initializer if is_parameter(tensor)]
     constants = [stored_spec(tensor) for tensor in graph.initializer if not is_parameter(tensor)]
     # Names are the user's text, and would end up in generated code.
+    shapes += [list(spec.shape) for spec in parameters]
     variables = {
-        spec.name: relax.Var(f"x{position}", relax.TensorType(spec.shape, spec.dtype))
+        spec.name: relax.Var(f"x{position}", relax.TensorType(shapes[position], spec.dtype))
         for position, spec in enumerate(inputs + parameters)
     }
-    importer = _Importer(
-        next((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), 1)
-    )
+    opset = next((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), 1)
+    most = {name: n if isinstance(n, int) else n.max for name, n in dims.items()}
+    importer = _Importer(opset, {**most, **(limits or {})}, for_gpu)
     builder = importer.builder
     with builder.function("main", list(variables.values()), {"num_input": len(inputs)}):
         with builder.dataflow(), warnings.catch_warnings(action="ignore"):
@@ -74,18 +136,39 @@ def import_model(model: onnx.ModelProto, dims: Mapping[str, int], for_gpu: bool 
                 results.append(
                     builder.emit(value if dtype(value) == wanted else relax.op.astype(value, wanted))
                 )
-                outputs.append(TensorSpec(declared.name, shape(results[-1]), wanted))
+                outputs.append(_spec(declared.name, shape(results[-1]), wanted))
             result = builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
         builder.emit_func_output(result)
-    return ImportedModel(builder.get(), inputs, outputs, parameters, constants)
+    if for_gpu and importer.counts.origins:
+        raise CompileError("the shape of a result depends on values, and a CUDA library has fixed sizes")
+    names = _count_names(graph, results, importer.counts)
+    if limits is None and (found := {count: most[name] for count, name in names.items() if name in most}):
+        return _import(model, dims, for_gpu, found)
+    importer.counts.require_bounds(names)
+    return ImportedModel(builder.get(), inputs, outputs, parameters, constants, ranges)
+
+
+def _count_names(graph: onnx.GraphProto, results: Sequence[Any], counts: Counts) -> dict[str, str]:
+    """For each count that is an axis of an output, that axis's name. Counts of one value share it."""
+    named = {
+        counts.origins[str(extent)][0]: dim.dim_param
+        for declared, result in zip(graph.output, results, strict=True)
+        for dim, extent in zip(declared.type.tensor_type.shape.dim, shape(result), strict=False)
+        if dim.dim_param and str(extent) in counts.origins
+    }
+    return {
+        count: named[origin] for count, (origin, _) in counts.origins.items() if origin and origin in named
+    }
 
 
 class _Importer:
-    """A value is a NumPy array while it is known, and otherwise a Relax expression."""
+    """A value is a NumPy array if it is known, `Sizes` if it is a formula, or else a Relax expression."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, limits: Mapping[str, int], for_gpu: bool) -> None:
         self.builder = relax.BlockBuilder()
-        self._opset = opset
+        self.counts = Counts(self.builder, limits)
+        self._opset, self._for_gpu = opset, for_gpu
+        self._known = KnownSizes()
         self._tvm_converters = _get_convert_map()
         self._attributes = ONNXGraphImporter({}, {})._parse_attr
 
@@ -96,10 +179,17 @@ class _Importer:
         values = ChainMap(stored, outer)
         for node in graph.node:
             try:
-                results = self._convert(node, [values[name] if name else None for name in node.input], values)
+                inputs = [values[name] if name else None for name in node.input]
+                attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+                given = Node(self.builder, self._opset, node, inputs, attributes, self.counts)
+                results = self._convert(given, values)
                 if any(node.output[len(results) :]):
                     raise CompileError(f"only its first {len(results)} outputs are supported")
                 values.update((n, self.widen(r)) for n, r in zip(node.output, results, strict=False) if n)
+                counted.follow_mask(given, values.get(node.output[0]))
+            except DimensionError as error:
+                error.args = (f"cannot compile {node_name(node)} ({node.op_type}): {error}",)
+                raise
             except Exception as error:
                 # TVM's converters refuse what they lack with every kind of exception.
                 reason = (str(error).strip().splitlines() or [type(error).__name__])[-1]
@@ -109,34 +199,42 @@ class _Importer:
     def widen(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return value.astype("float32") if value.dtype == "float16" else value
+        if isinstance(value, Sizes):
+            return value
         if isinstance(value, ir.GenericConst):
             return self.widen(value.value.numpy())
         value = self.builder.normalize(value)
         if not isinstance(value.ty, relax.TensorType):
             return value
-        if value.ty.shape is None or not all(isinstance(n, tirx.IntImm) for n in value.ty.shape.values):
+        if not isinstance(value.ty.shape, relax.ShapeExpr):
             raise CompileError("the shape of its result depends on the values of an input, and must be fixed")
-        if 0 in shape(value):
+        for extent in filter(varies, shape(value)):
+            require(extent, f"an axis of its result has {extent} elements, which is less than none")
+        if 0 in shape(value) and not varies(*shape(value)):
             return self.widen(np.empty(shape(value), dtype(value)))
         value = relax.op.astype(value, "float32") if dtype(value) == "float16" else value
-        return value if isinstance(value, ir.Var) else self.builder.emit(value)
+        return settled(self.builder, value, self._known)
 
     def expression(self, value: Any) -> Any:
-        return relax.const(value, value.dtype.name) if isinstance(value, np.ndarray) else value
+        return self.widen(expression(value)) if isinstance(value, Sizes) else expression(value)
 
-    def _convert(
-        self, node: onnx.NodeProto, inputs: list[Any], scope: MutableMapping[str, Any]
-    ) -> Sequence[Any]:
-        if node.op_type == "If":
-            return self._branch(node, inputs[0], scope)
+    def _convert(self, given: Node, scope: MutableMapping[str, Any]) -> Sequence[Any]:
+        node, inputs = given.proto, given.inputs
+        if count := counted.known_sum(given):
+            return [count]
+        if node.op_type in _NESTING:
+            return self._nested(given, scope)
+        varying = any(map(is_ranged, inputs))
+        if varying and (known := fold_sizes(node, inputs, self._opset)) is not None:
+            return known
         if (known := fold(node, inputs, self._opset)) is not None:
             return known
         if node.op_type in EXPANDED and not node.domain:
             return self._expand(node, inputs)
         result = None
-        if node.op_type in CONVERTERS:
-            attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
-            result = CONVERTERS[node.op_type](Node(self.builder, self._opset, node, inputs, attributes))
+        for table in (RANGED_CONVERTERS if varying else {}, CONVERTERS):
+            if result is None and node.op_type in table:
+                result = table[node.op_type](given)
         if result is None:
             attributes = self._attributes(node.attribute)
             attributes["tvm_custom"] = {"name": node.name, "num_outputs": len(node.output)}
@@ -178,16 +276,13 @@ class _Importer:
             entry.name = name
         return self.run(graph, dict(zip_longest(function.input, inputs)))
 
-    def _branch(self, node: onnx.NodeProto, condition: Any, scope: MutableMapping[str, Any]) -> list[Any]:
-        """A condition that is not known runs both branches, and selects."""
-        branches = {entry.name: entry.g for entry in node.attribute}
-        if isinstance(condition, np.ndarray):
-            return self.run(branches["then_branch" if condition.item() else "else_branch"], scope)
-        pairs = list(
-            zip(*(self.run(branches[name], scope) for name in ("then_branch", "else_branch")), strict=True)
-        )
-        if any(shape(yes) != shape(no) for yes, no in pairs):
-            raise CompileError("its branches give different shapes, and a library's shapes are fixed")
-        return [
-            relax.op.where(relax.op.reshape(condition, ()), *map(self.expression, pair)) for pair in pairs
-        ]
+    def _nested(self, node: Node, scope: MutableMapping[str, Any]) -> list[Any]:
+        def run(graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+            given = dict(zip((value.name for value in graph.input), inputs, strict=True))
+            return self.run(graph, ChainMap(given, scope))
+
+        if node.proto.op_type == "If" and self._for_gpu and not isinstance(node.inputs[0], np.ndarray):
+            # A GPU computes both branches, and selects.
+            pairs = zip(*(run(node.get(name), []) for name in ("then_branch", "else_branch")), strict=True)
+            return [relax.op.where(relax.op.reshape(node[0], ()), *map(node.value, pair)) for pair in pairs]
+        return _NESTING[node.proto.op_type](node, run)

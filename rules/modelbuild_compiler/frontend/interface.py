@@ -1,11 +1,11 @@
 """What a compiled model takes and gives. Importing this module does not import TVM."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx
 from onnx import helper
 
+from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.errors import CompileError, DimensionError
 
 _DTYPES = {"bool", "float16", "float32", "float64"} | {
@@ -16,8 +16,11 @@ _DTYPES = {"bool", "float16", "float32", "float64"} | {
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
+    #: The greatest, if it varies.
     shape: tuple[int, ...]
     dtype: str
+    #: If the shape varies: for each axis that does, its dimension or a formula of several.
+    dims: tuple[str | None, ...] = ()
 
 
 def dtype_of(name: str, element_type: int) -> str:
@@ -36,12 +39,10 @@ def stored_spec(tensor: onnx.TensorProto) -> TensorSpec:
     return TensorSpec(tensor.name, tuple(tensor.dims), dtype_of(tensor.name, tensor.data_type))
 
 
-def input_spec(value: onnx.ValueInfoProto, dims: Mapping[str, int]) -> TensorSpec:
-    kind = value.type.tensor_type
-    for dim in kind.shape.dim:
+def declared_shape(value: onnx.ValueInfoProto, dims: Dims) -> list[int | str]:
+    """The size of each axis of an input, or the name by which `dims` gives it."""
+    axes = value.type.tensor_type.shape.dim
+    for dim in axes:
         if not dim.HasField("dim_value") and dim.dim_param not in dims:
             raise DimensionError(f"dimension {dim.dim_param} of {value.name} needs a size in `dims`")
-    shape = tuple(
-        dim.dim_value if dim.HasField("dim_value") else dims[dim.dim_param] for dim in kind.shape.dim
-    )
-    return TensorSpec(value.name, shape, dtype_of(value.name, kind.elem_type))
+    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in axes]

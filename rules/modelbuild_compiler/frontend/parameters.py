@@ -23,6 +23,8 @@ _FIRST_STRUCTURAL_INPUT = {
     **dict.fromkeys(["Resize", "SequenceAt", "Slice", "Split", "SplitToSequence", "Squeeze", "Tile"], 1),
     **dict.fromkeys(["DFT", "STFT", "TopK", "Trilu", "Unsqueeze", "Upsample"], 1),
     "SequenceErase": 1,
+    "Compress": 1,
+    "NonMaxSuppression": 2,
     **dict.fromkeys(["MaxUnpool", "SequenceInsert"], 2),
 }
 # The positions of a quantized operand and of its zero point.
@@ -137,6 +139,8 @@ def _structural_names(graph: onnx.GraphProto, stored: dict[str, np.ndarray]) -> 
 
     names: set[str] = set()
     for node in reversed(nodes):
+        if node.op_type == "Loop":
+            names.update(node.input[:2])
         if node.op_type in _FIRST_STRUCTURAL_INPUT:
             names.update(node.input[_FIRST_STRUCTURAL_INPUT[node.op_type] :])
         if node.op_type not in ("Shape", "Size") and (names.intersection(node.output) - varying):

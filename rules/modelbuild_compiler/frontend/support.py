@@ -5,7 +5,7 @@ import onnx
 from modelbuild_compiler.errors import UnsupportedNode
 from modelbuild_compiler.frontend.parameters import all_nodes
 
-# Those that TVM or `frontend` converts, less those whose results' shapes depend on their inputs' values.
+# Those that TVM or `frontend` converts.
 _NAMES = """
 Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
 BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil Celu Clip Concat
@@ -25,8 +25,9 @@ Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
 """
 #: Compiled by way of their definitions in terms of other operators.
 EXPANDED = frozenset({"Attention", "RotaryEmbedding", "Swish"})
-OPERATORS = frozenset(_NAMES.split()) | EXPANDED
-_CPU_ONLY = ("GRU", "LSTM", "RNN")
+_BY_VALUE = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique")
+OPERATORS = frozenset({*_NAMES.split(), *_BY_VALUE, *EXPANDED})
+_CPU_ONLY = ("GRU", "LSTM", "RNN", *_BY_VALUE)
 #: Of the operators that ONNX Runtime adds.
 _CONTRIBUTED = """
 Attention BiasGelu DequantizeLinear EmbedLayerNormalization FastGelu Gelu MatMulInteger16 QuantizeLinear

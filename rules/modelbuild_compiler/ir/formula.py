@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.sizes import Extent, varies
 
 _PREDICATES = {"less", "less_equal", "equal", "not_equal", "isnan"}
 # In vector instructions. Any other operation costs one.
@@ -18,8 +19,9 @@ _COSTS |= dict.fromkeys(_CALLS.split(), 200) | {"constant": 0, "core": 0}
 class Term:
     """One step of a formula. `args` are the positions of earlier steps.
 
-    Four operations fetch a value:
-    - `constant` is `value[0]`.
+    Five operations fetch a value:
+    - `constant` is `value[0]`, which may be a `Size`.
+    - `position` is where in its buffer `view` would read. Nothing is read, so that may be anywhere.
     - `load` reads `view`.
     - `take` reads `view`, moved along an axis of stride `value[0]` and extent `value[1]` by its argument.
     - `core` is result `value[0]` of the loops that the formula is attached to.
@@ -29,7 +31,7 @@ class Term:
     dtype: str
     args: tuple[int, ...] = ()
     view: View | None = None
-    value: tuple[int | float, ...] = ()
+    value: tuple[Extent | float, ...] = ()
 
 
 #: The last term is the result.
@@ -80,7 +82,7 @@ class Value:
         return self.apply("maximum", low).apply("minimum", high)
 
     def select(self, yes: "Value", no: "Value | float") -> "Value":
-        if self.term.op == "constant":
+        if self.term.op == "constant" and not varies(*self.term.value):
             return yes.like(no) if self.equals(0) else yes
         return Value(Term("select", yes.dtype), (self, yes, yes.like(no)))
 
@@ -123,7 +125,9 @@ class Value:
 Function = Callable[..., Value]
 
 
-def constant(number: float, dtype: str) -> Value:
+def constant(number: Extent | float, dtype: str) -> Value:
+    if varies(number):
+        return Value(Term("constant", "int64", value=(number,))).cast(dtype)
     return Value(Term("constant", dtype, value=(float(number) if "float" in dtype else int(number),)))
 
 
@@ -131,7 +135,11 @@ def load(view: View) -> Value:
     return Value(Term("load", view.dtype, view=view))
 
 
-def take(view: View, index: Value, stride: int, extent: int) -> Value:
+def position(view: View) -> Value:
+    return Value(Term("position", "int64", view=view))
+
+
+def take(view: View, index: Value, stride: Extent, extent: Extent) -> Value:
     return Value(Term("take", view.dtype, view=view, value=(stride, extent)), (index,))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from modelbuild_compiler.ir.formula import substitute
-from modelbuild_compiler.ir.kernel import Assembly, FallbackKernel, Kernel, Pointwise, Recurrence, Selection
+from modelbuild_compiler.ir.kernel import Kernel, Pointwise, Step
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.view import Buffer, View
+from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
 
 #: Longer formulas spill registers and are slow to compile.
 _LONGEST_FORMULA = 80
@@ -24,6 +24,7 @@ def fuse(program: Program) -> None:
         if (
             isinstance(kernel, Kernel)
             and kernel.out.buffer not in outputs
+            and not isinstance(kernel.out.buffer, SizeBuffer)
             and len(readers[kernel.out.buffer]) == 1
         ):
             (reader,) = readers[kernel.out.buffer]
@@ -35,9 +36,9 @@ def fuse(program: Program) -> None:
     program.restart(list(kernels.values()))
 
 
-def _merge(producer: Kernel, consumer: Kernel | FallbackKernel) -> Kernel | None:
+def _merge(producer: Kernel, consumer: Step) -> Kernel | None:
     buffer = producer.out.buffer
-    if isinstance(consumer, FallbackKernel) or isinstance(producer.core, Assembly | Recurrence | Selection):
+    if not isinstance(consumer, Kernel) or not producer.takes_formula:
         return None
     if buffer.static != consumer.out.buffer.static or any(view.buffer == buffer for view in consumer.inputs):
         return None

@@ -12,11 +12,16 @@ from typing import Any
 from modelbuild_compiler.ir import kernel as cores
 from modelbuild_compiler.ir.formula import Term
 from modelbuild_compiler.ir.kernel import Kernel
-from modelbuild_compiler.ir.view import Buffer, View
+from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
+from modelbuild_compiler.sizes import Operation, Size, Symbol
 
 #: For each class, its stored name, and the attributes that are stored under it, in their stored order.
 FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     Buffer: ("Buffer", ("number", "size", "dtype", "static")),
+    SizeBuffer: ("SizeBuffer", ("number", "size", "dtype", "static", "symbol")),
+    Symbol: ("Symbol", ("name", "min", "max", "typical", "multiple_of", "declared")),
+    Operation: ("Operation", ("op", "left", "right")),
+    Size: ("Size", ("terms",)),
     View: ("View", ("buffer", "shape", "strides", "offset")),
     Term: ("Term", ("op", "dtype", "args", "view", "value")),
     Kernel: ("Kernel", ("core", "inputs", "formula", "out", "schedule")),
@@ -28,6 +33,10 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.Contraction: ("Contraction", ("batch", "windows", "depth")),
     cores.Stencil: ("Stencil", ("combine", "windows")),
     cores.Selection: ("Selection", ("largest",)),
+    cores.Choice: ("Choice", ("truth",)),
+    cores.Compaction: ("Compaction", ()),
+    cores.Sorting: ("Sorting", ("largest",)),
+    cores.Suppression: ("Suppression", ()),
     cores.Recurrence: ("Recurrence", ("stages",)),
     cores.WinogradInput: ("WinogradInput", ("tile", "windows")),
     cores.WinogradWeights: ("WinogradWeights", ()),

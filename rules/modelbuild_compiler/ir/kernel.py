@@ -2,35 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 from modelbuild_compiler.ir.formula import Formula, views_of, with_views
-from modelbuild_compiler.ir.view import Buffer, Shape, View
+from modelbuild_compiler.ir.view import Buffer, Shape, SizeBuffer, View, size_buffer
+from modelbuild_compiler.sizes import Extent, Symbol, larger, symbols_of, upper, varies
 
 
 @dataclass(frozen=True)
 class Window:
     """How a convolution or a pool slides along one axis of `size` elements, to give `count` results."""
 
-    size: int
-    count: int
+    size: Extent
+    count: Extent
     kernel: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0
+    before: Extent = 0
 
     @property
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
     @property
-    def after(self) -> int:
-        return max(0, (self.count - 1) * self.stride + self.span - self.before - self.size)
+    def after(self) -> Extent:
+        return larger(0, (self.count - 1) * self.stride + self.span - self.before - self.size)
 
     @property
     def padded(self) -> bool:
-        return self.before > 0 or self.after > 0
+        return upper(self.before) > 0 or upper(self.after) > 0
 
     def unpadded(self) -> "Window":
         """The same window, over an input that holds its padding."""
@@ -38,8 +40,8 @@ class Window:
 
     def live_taps(self) -> range:
         """The taps that are left without those at either end that read nothing but padding."""
-        first = max(0, -self.source(self.count - 1, 0) // self.dilation)
-        last = min(self.kernel - 1, (self.size - 1 + self.before) // self.dilation)
+        first = max(0, -upper(self.source(self.count - 1, 0)) // self.dilation)
+        last = min(self.kernel - 1, upper(self.size - 1 + self.before) // self.dilation)
         return range(first, last + 1) if first <= last else range(self.kernel)
 
     def trimmed(self) -> "Window":
@@ -61,7 +63,7 @@ class Pointwise:
 class Assembly:
     """Copies each input to its place in the result: an offset and strides. It takes no formula."""
 
-    places: tuple[tuple[int, Shape], ...]
+    places: tuple[tuple[Extent, Shape], ...]
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Contraction:
 
     batch: int
     windows: tuple[Window, ...]
-    depth: int
+    depth: Extent
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,37 @@ class Selection:
     """The positions of the largest or smallest elements of each row, in order. It takes no formula."""
 
     largest: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Copies the first input if `truth`, a symbol, is 1, and otherwise the second. It takes no formula.
+
+    A plan skips the kernels that only the other input needs.
+    """
+
+    truth: Extent
+
+
+@dataclass(frozen=True)
+class Compaction:
+    """Of a mask [N], gives [1 + N]: how many of its elements are true, and then their positions."""
+
+
+@dataclass(frozen=True)
+class Sorting:
+    """Of keys [rows, N, parts], the positions [rows, N] in order. Equal keys keep theirs."""
+
+    largest: bool
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """Non-maximum suppression. Gives [images, classes, 1 + N]: a count, and from the end, the boxes kept.
+
+    Inputs are boxes [images, N, 4] with their least corner first, scores [images, classes, N], and three
+    scalars: the most to keep, and the thresholds of overlap and of score.
+    """
 
 
 @dataclass(frozen=True)
@@ -165,12 +198,17 @@ Core = (
     | Contraction
     | Stencil
     | Selection
+    | Choice
+    | Compaction
+    | Sorting
+    | Suppression
     | Recurrence
     | WinogradInput
     | WinogradWeights
     | WinogradOutput
     | WinogradBands
 )
+_WITHOUT_FORMULA = (Assembly, Choice, Compaction, Recurrence, Selection, Sorting, Suppression)
 
 
 @dataclass(frozen=True)
@@ -187,16 +225,27 @@ class Kernel:
     out: View
     schedule: tuple[tuple[str, int], ...] = ()
 
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        """Those whose sizes it has to be told."""
+        truth = [self.core.truth] if isinstance(self.core, Choice) else []
+        return symbols_in([*self.inputs, self.out], truth, self.formula, self.core)
+
     @property
     def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys(view.buffer for view in (*self.inputs, *views_of(self.formula))))
+        views = (*self.inputs, *views_of(self.formula))
+        return list(dict.fromkeys([*(view.buffer for view in views), *map(size_buffer, self.symbols)]))
 
     @property
     def writes(self) -> list[Buffer]:
         return [self.out.buffer]
 
     @property
-    def steps(self) -> int:
+    def takes_formula(self) -> bool:
+        return not isinstance(self.core, _WITHOUT_FORMULA)
+
+    @property
+    def steps(self) -> Extent:
         """How many elements the core combines into each result."""
         match self.core:
             case Contraction(windows=windows, depth=depth):
@@ -225,7 +274,11 @@ class Kernel:
     def anonymous(self) -> "Kernel":
         """The kernel with its buffers numbered as its arguments, so that equal structures compare equal."""
         numbers = {buffer: number for number, buffer in enumerate(self.reads + self.writes)}
-        return self.with_buffers(lambda buffer: replace(buffer, number=numbers[buffer]))
+        return self.with_buffers(
+            lambda buffer: (
+                buffer if isinstance(buffer, SizeBuffer) else replace(buffer, number=numbers[buffer])
+            )
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,10 +290,51 @@ class FallbackKernel:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
 
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return symbols_in([*self.inputs, *self.outputs])
+
     @property
     def reads(self) -> list[Buffer]:
-        return [view.buffer for view in self.inputs]
+        return [*(view.buffer for view in self.inputs), *map(size_buffer, self.symbols)]
 
     @property
     def writes(self) -> list[Buffer]:
         return [view.buffer for view in self.outputs]
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """A step that goes by the symbol in `flag`, and keeps the `held` buffers alive.
+
+    `enter` skips past the `repeat` with the same flag if that is 0, and `repeat` goes back if it is not.
+    Between the two, kernels may write the held buffers again. `fail` ends the run if its flag is not 0.
+    """
+
+    kind: Literal["enter", "repeat", "fail"]
+    flag: SizeBuffer
+    held: tuple[Buffer, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.flag, *self.held]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.reads
+
+
+Step = Kernel | FallbackKernel | Control
+
+
+def symbols_in(
+    views: Sequence[View], extents: Sequence[Extent] = (), formula: Formula = (), core: Core | None = None
+) -> list[Symbol]:
+    """The symbols of every size in these parts of a kernel."""
+    terms, found = [*formula, *getattr(core, "body", ())], list(extents)
+    for view in (*views, *(term.view for term in terms if term.view)):
+        found += (*view.shape, *view.strides, view.offset)
+    found += (value for term in terms for value in term.value)
+    found += (n for w in getattr(core, "windows", ()) for n in (w.size, w.count, w.before))
+    found += (n for offset, strides in getattr(core, "places", ()) for n in (offset, *strides))
+    return list(symbols_of(*filter(varies, found)))

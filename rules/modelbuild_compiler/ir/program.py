@@ -8,8 +8,19 @@ import numpy as np
 
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.formula import Formula, Function, Value
-from modelbuild_compiler.ir.kernel import Assembly, Core, FallbackKernel, Kernel, Pointwise
-from modelbuild_compiler.ir.view import Buffer, Shape, View
+from modelbuild_compiler.ir.kernel import Assembly, Choice, Core, Kernel, Pointwise, Step, symbols_in
+from modelbuild_compiler.ir.view import Buffer, Shape, View, size_buffer
+from modelbuild_compiler.sizes import (
+    Extent,
+    Size,
+    broadcast_shapes,
+    larger,
+    smaller,
+    symbols_of,
+    typical,
+    upper,
+    varies,
+)
 
 #: An axis shorter than this is not worth keeping innermost.
 _SHORT_AXIS = 8
@@ -23,11 +34,12 @@ class Program:
         self.parameters: list[View] = []
         self.outputs: list[View] = []
         self.constants: dict[Buffer, np.ndarray] = {}
-        self.kernels: list[Kernel | FallbackKernel] = []
+        self.kernels: list[Step] = []
         #: Static matrices [K, N], and the panels [N / width, K / group, width, group] that products read.
         self.packed: dict[View, View] = {}
         self._next_number = first_number
         self._results: dict[object, View] = {}
+        self._sizes: dict[Buffer, Extent] = {}
 
     def allocate(self, shape: Sequence[int], dtype: str, static: bool) -> View:
         self._next_number += 1
@@ -43,17 +55,33 @@ class Program:
             self.constants[self._results[key].buffer] = array.reshape(-1)
         return self._results[key]
 
-    def scalar(self, number: float, dtype: str) -> View:
-        return self.constant(np.array(number, dtype))
+    def scalar(self, number: Extent | float, dtype: str) -> View:
+        if not varies(number):
+            return self.constant(np.array(number, dtype))
+        view = self.evaluate(formula.constant(number, dtype), (), ())
+        self._sizes[view.buffer] = number
+        return view
+
+    def arange(self, count: Extent, dtype: str) -> View:
+        if not varies(count):
+            return self.constant(np.arange(count, dtype=dtype))
+        counter = View(self.scalar(0, "int64").buffer, (count,), (1,))
+        return self.evaluate(formula.position(counter).cast(dtype), [count], [0])
+
+    def count(self, value: View, size: Size) -> None:
+        """Gives a symbol that no caller sets its size: the one integer of `value`, held to its range."""
+        (symbol,) = symbols_of(size)
+        held = self.read(value.splice(0, value.rank)).cast("int64").clip(symbol.min, symbol.max)
+        self.kernels.append(Kernel(Pointwise(), (), held.formula(), View.dense(size_buffer(symbol), ())))
 
     def known(self, view: View) -> float | None:
         """The one value that a view holds, if that is known now."""
-        if view.buffer in self.constants and view.size and not any(view.strides):
+        if view.buffer in self.constants and view.size and not any(view.strides) and not varies(view.offset):
             return self.constants[view.buffer][view.offset].item()
         return None
 
     def read(self, view: View) -> Value:
-        number = self.known(view)
+        number = self._sizes.get(view.buffer, self.known(view))
         return formula.load(view) if number is None else formula.constant(number, view.dtype)
 
     def run(
@@ -68,7 +96,9 @@ class Program:
         order = range(len(shape)) if order is None else order
         key = (core, tuple(inputs), result, tuple(shape), tuple(order))
         if key not in self._results:
-            static = all(view.buffer.static for view in (*inputs, *formula.views_of(result)))
+            views = (*inputs, *formula.views_of(result))
+            fixed = not symbols_in(inputs, shape, result, core) and not isinstance(core, Choice)
+            static = fixed and all(view.buffer.static for view in views)
             out = self.allocate([shape[axis] for axis in order], result[-1].dtype, static).unpermute(order)
             self.kernels.append(Kernel(core, tuple(inputs), result, out))
             self._results[key] = out
@@ -82,16 +112,16 @@ class Program:
 
     def compute(self, function: Function, *operands: View) -> View:
         """Applies `function` to operands that broadcast together. The result has the largest one's layout."""
-        shape = np.broadcast_shapes(*(view.shape for view in operands))
+        shape = broadcast_shapes(*(view.shape for view in operands))
         views = [view.broadcast(shape).distinct() for view in operands]
-        distinct = np.broadcast_shapes(*(view.shape for view in views))
+        distinct = broadcast_shapes(*(view.shape for view in views))
         views = [view.broadcast(distinct) for view in views]
         value = function(*map(self.read, views))
         if value.term.op == "load" and value.term.view is not None:
             return value.term.view.broadcast(shape)
         if value.term.op == "constant":
             return self.scalar(value.term.value[0], value.dtype).broadcast(shape)
-        leader = max(views, key=lambda view: (view.distinct().size, not view.buffer.static))
+        leader = max(views, key=lambda view: (upper(view.distinct().size), not view.buffer.static))
         return self.evaluate(value, distinct, leader.order).broadcast(shape)
 
     def copy(self, view: View, order: Sequence[int] | None = None) -> View:
@@ -112,12 +142,13 @@ class Program:
         """A view if strides allow. Otherwise a copy, in which the same axes stay innermost."""
         if (result := view.reshape(shape)) is not None:
             return result
-        long = [axis for axis in view.order if view.shape[axis] >= _SHORT_AXIS and view.strides[axis]]
+        long = [
+            axis for axis in view.order if typical(view.shape[axis]) >= _SHORT_AXIS and view.strides[axis]
+        ]
         inner = next((run for run in _reshaped_runs(view.shape, shape) if long and long[-1] in run), range(0))
         order = [axis for axis in range(view.rank) if axis not in inner] + list(inner)
-        result = self.copy(view, order).reshape(shape)
-        assert result is not None
-        return result
+        # Sizes can be equal without being the same formula.
+        return self.copy(view, order).reshape(shape) or View.dense(self.dense(view).buffer, shape)
 
     def assemble(self, pieces: Sequence[tuple[View, View]], frame: View) -> View:
         """A tensor laid out like `frame`, in which each source is copied to its place, a part of `frame`."""
@@ -128,25 +159,25 @@ class Program:
         return self.run(core, sources, formula.core(frame.dtype).formula(), frame.shape, order)
 
     def pad(
-        self, view: View, pads: Sequence[tuple[int, int]], fill: View, order: Sequence[int] | None = None
+        self,
+        view: View,
+        pads: Sequence[tuple[Extent, Extent]],
+        fill: View,
+        order: Sequence[int] | None = None,
     ) -> View:
         """Puts `fill` before and after each axis, or crops it where the amount is negative."""
-        if any(
-            n + min(0, before) + min(0, after) <= 0
-            for n, (before, after) in zip(view.shape, pads, strict=True)
-        ):
-            return fill.broadcast([n + sum(pair) for n, pair in zip(view.shape, pads, strict=True)])
+        shape = [n + sum(pair) for n, pair in zip(view.shape, pads, strict=True)]
         for axis, (before, after) in enumerate(pads):
-            view = view.slice(axis, max(0, -before), view.shape[axis] + min(0, before) + min(0, after))
-        if all(before <= 0 and after <= 0 for before, after in pads):
+            kept = larger(0, view.shape[axis] + smaller(0, before) + smaller(0, after))
+            view = view.slice(axis, larger(0, -before), kept)
+        if not view.size:
+            return fill.broadcast(shape)
+        if list(view.shape) == shape and all(upper(amount) <= 0 for pair in pads for amount in pair):
             return view
-        shape = [
-            n + max(0, before) + max(0, after) for n, (before, after) in zip(view.shape, pads, strict=True)
-        ]
         inside = whole = frame(shape, view.dtype, view.order if order is None else order)
         pieces = []
         for axis in whole.order:
-            start, count = max(0, pads[axis][0]), view.shape[axis]
+            start, count = smaller(larger(0, pads[axis][0]), shape[axis]), view.shape[axis]
             pieces.append((fill, inside.slice(axis, 0, start)))
             pieces.append((fill, inside.slice(axis, start + count, shape[axis] - start - count)))
             inside = inside.slice(axis, start, count)
@@ -171,7 +202,7 @@ class Program:
 
     def prune(self) -> None:
         """Drops the kernels that no output needs."""
-        needed = {view.buffer for view in self.outputs}
+        needed = {*(view.buffer for view in self.outputs), *map(size_buffer, symbols_in(self.outputs))}
         kept = []
         for kernel in reversed(self.kernels):
             if needed.intersection(kernel.writes):
@@ -179,7 +210,20 @@ class Program:
                 kept.append(kernel)
         self.restart(kept[::-1])
 
-    def restart(self, kernels: list[Kernel | FallbackKernel]) -> None:
+    def forget(self) -> None:
+        """After a loop, which may not have run: what was computed in it must be asked for anew."""
+        self._results = {key: view for key, view in self._results.items() if view.buffer.static}
+
+    def overwrite(self, source: View, place: View) -> None:
+        """Copies to a part of a buffer that a loop holds. Such a kernel is neither shared nor fused."""
+        if place.size:
+            core, whole = (
+                Assembly(((place.offset, place.strides),)),
+                View.dense(place.buffer, [place.buffer.size]),
+            )
+            self.kernels.append(Kernel(core, (source,), formula.core(place.dtype).formula(), whole))
+
+    def restart(self, kernels: list[Step]) -> None:
         """Replaces the kernels. Results that were asked for before may be gone, so they are forgotten."""
         self.kernels, self._results = kernels, {}
 

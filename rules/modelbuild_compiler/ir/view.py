@@ -6,7 +6,10 @@ from math import prod
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from modelbuild_compiler.sizes import Extent, Symbol, bounds, varies
+from modelbuild_compiler.validity import require_equal
+
+Shape = tuple[Extent, ...]
 
 
 @dataclass(frozen=True)
@@ -14,9 +17,20 @@ class Buffer:
     """Storage that is written once. A `static` buffer depends on no input, and is filled beforehand."""
 
     number: int
-    size: int
+    size: Extent
     dtype: str
     static: bool
+
+
+@dataclass(frozen=True)
+class SizeBuffer(Buffer):
+    """The one integer that holds a symbol's size. A caller sets it, or else an earlier kernel."""
+
+    symbol: Symbol
+
+
+def size_buffer(symbol: Symbol) -> SizeBuffer:
+    return SizeBuffer(-1, 1, "int64", False, symbol)
 
 
 @dataclass(frozen=True)
@@ -26,7 +40,7 @@ class View:
     buffer: Buffer
     shape: Shape
     strides: Shape
-    offset: int = 0
+    offset: Extent = 0
 
     def __post_init__(self) -> None:
         strides = tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
@@ -50,15 +64,14 @@ class View:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Extent:
         return prod(self.shape)
 
     @property
     def order(self) -> Shape:
         """The axes from outermost in memory to innermost. Those with no stride keep their places."""
-        moving = iter(
-            sorted((a for a in range(self.rank) if self.strides[a]), key=lambda a: -abs(self.strides[a]))
-        )
+        reaches = [max(map(abs, bounds(stride))) for stride in self.strides]
+        moving = iter(sorted((a for a in range(self.rank) if reaches[a]), key=lambda a: -reaches[a]))
         return tuple(next(moving) if stride else axis for axis, stride in enumerate(self.strides))
 
     @property
@@ -88,15 +101,18 @@ class View:
         return self.permute(axes)
 
     def broadcast(self, shape: Sequence[int]) -> "View":
+        for own, wanted, stride in zip(self.shape[::-1], shape[::-1], self.strides[::-1], strict=False):
+            if stride and own != wanted and varies(own, wanted):
+                require_equal(own, wanted)
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - self.rank) + self.strides)
 
     def distinct(self) -> "View":
         """The view with each broadcast axis cut to extent 1."""
         return replace(
-            self, shape=tuple(n if s else min(n, 1) for n, s in zip(self.shape, self.strides, strict=True))
+            self, shape=tuple(n if s else int(n != 0) for n, s in zip(self.shape, self.strides, strict=True))
         )
 
-    def slice(self, axis: int, start: int, count: int, step: int = 1) -> "View":
+    def slice(self, axis: int, start: Extent, count: Extent, step: int = 1) -> "View":
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
         return View(self.buffer, tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
@@ -121,7 +137,9 @@ class View:
         runs = list(zip(merged.shape, merged.strides, strict=True))
         strides, left, stride = [], 1, 0
         for extent in reversed(shape):
-            if left == 1 and extent > 1:
+            if left == 1 and extent != 1:
+                if not runs:
+                    return None
                 left, stride = runs.pop()
             if left % extent:
                 return None

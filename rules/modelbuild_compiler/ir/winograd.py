@@ -41,7 +41,7 @@ def plain(dtype: str) -> formula.Formula:
 def planes(number: int, shape: Sequence[int], dtype: str) -> View:
     """A matrix for each point, an odd number of cache lines apart so that they fall in different sets."""
     line, size = CACHE_LINE // np.dtype(dtype).itemsize, prod(shape[2:])
-    spaced = (*shape[:2], (ceil_div(size, line) | 1) * line)
+    spaced = (*shape[:2], (ceil_div(size, line) // 2 * 2 + 1) * line)
     return (
         View.dense(Buffer(number, prod(spaced), dtype, False), spaced).slice(2, 0, size).split(2, *shape[2:])
     )

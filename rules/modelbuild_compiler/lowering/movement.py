@@ -2,11 +2,14 @@
 
 from itertools import accumulate, pairwise
 
+from modelbuild_compiler.frontend.extents import sliced
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.kernel import Selection
 from modelbuild_compiler.ir.program import frame
-from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.ir.view import Shape, View
 from modelbuild_compiler.lowering.context import Call, Lowering, integers, lowers
+from modelbuild_compiler.sizes import Extent, lower, smaller, typical, varies
+from modelbuild_compiler.validity import require_within
 
 
 @lowers("reshape", "expand_dims", "squeeze", "flatten")
@@ -36,11 +39,16 @@ def _slice(
 ) -> View:
     def cut(view: View) -> View:
         for axis, start, stop, step in zip(axes, starts, stops, steps or [1] * len(axes), strict=True):
-            kept = range(view.shape[axis])[start:stop:step]
-            view = view.slice(axis, kept.start, len(kept), step)
+            view = view.slice(axis, sliced(view.shape[axis], start, stop, step)[0], call.shape[axis], step)
         return view
 
     return lowering.rearrange(x, cut)
+
+
+@lowers("flip")
+def _flip(lowering: Lowering, call: Call, x: View) -> View:
+    axis = int(call.attrs.axis) % x.rank
+    return lowering.rearrange(x, lambda view: view.slice(axis, x.shape[axis] - 1, x.shape[axis], -1))
 
 
 @lowers("split")
@@ -50,14 +58,14 @@ def _split(lowering: Lowering, call: Call, x: View) -> tuple[View, ...]:
         cuts = integers(given)
     else:
         cuts = [n * call.shape[axis] for n in range(1, int(given))]
-    cuts = [0, *(min(cut, x.shape[axis]) for cut in cuts), x.shape[axis]]
+    cuts = [0, *(smaller(cut, x.shape[axis]) for cut in cuts), x.shape[axis]]
     return tuple(x.slice(axis, start, stop - start) for start, stop in pairwise(cuts))
 
 
 @lowers("concat")
 def _concat(lowering: Lowering, call: Call, parts: tuple[View, ...]) -> View:
     axis = int(call.attrs.axis or 0)
-    whole = frame(call.shape, call.dtype, max(parts, key=lambda part: part.size).order)
+    whole = frame(call.shape, call.dtype, max(parts, key=lambda part: typical(part.size)).order)
     starts = accumulate((part.shape[axis] for part in parts), initial=0)
     places = [whole.slice(axis, start, part.shape[axis]) for part, start in zip(parts, starts, strict=False)]
     return lowering.program.assemble(list(zip(parts, places, strict=True)), whole)
@@ -74,12 +82,31 @@ def _pad(lowering: Lowering, call: Call, x: View) -> View:
     return result
 
 
+@lowers("shape_to_tensor")
+def _sizes(lowering: Lowering, call: Call, sizes: Shape) -> View:
+    parts = tuple(lowering.program.scalar(size, call.dtype).broadcast([1]) for size in sizes)
+    whole = frame(call.shape, call.dtype, [0])
+    places = [whole.slice(0, position, 1) for position in range(len(sizes))]
+    return (
+        parts[0]
+        if len(parts) == 1
+        else lowering.program.assemble(list(zip(parts, places, strict=True)), whole)
+    )
+
+
+@lowers("arange")
+def _arange(lowering: Lowering, call: Call, start: Extent, stop: Extent, step: Extent) -> View:
+    return lowering.program.compute(
+        lambda n: n * step + start, lowering.program.arange(call.shape[0], call.dtype)
+    )
+
+
 @lowers("take")
 def _take(lowering: Lowering, call: Call, x: View, indices: View) -> View:
     program, axis = lowering.program, int(call.attrs.axis or 0) % x.rank
     extent, position = x.shape[axis], program.known(indices)
-    if position is not None and -extent <= position < extent:
-        start = int(position) % extent
+    if position is not None and -lower(extent) <= position < lower(extent):
+        start = int(position) + extent * (position < 0)
         return lowering.rearrange(
             x, lambda view: view.slice(axis, start, 1).splice(axis, axis + 1, indices.shape)
         )
@@ -101,6 +128,8 @@ def _take(lowering: Lowering, call: Call, x: View, indices: View) -> View:
 @lowers("gather_elements")
 def _gather_elements(lowering: Lowering, call: Call, x: View, indices: View) -> View:
     axis = int(call.attrs.axis) % x.rank
+    for other in (a for a in range(x.rank) if a != axis and varies(x.shape[a], call.shape[a])):
+        require_within(call.shape[other], x.shape[other])
     table = View(x.buffer, call.shape, x.splice(axis, axis + 1, [1]).strides, x.offset)
     value = formula.take(table, lowering.program.read(indices), x.strides[axis], x.shape[axis])
     return lowering.program.evaluate(value, call.shape, indices.order)

@@ -17,7 +17,9 @@ from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.lowering.context import Call, Lowering, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
 from modelbuild_compiler.lowering.reductions import combine_trailing, reduce
+from modelbuild_compiler.sizes import broadcast_shapes, typical, upper, varies
 from modelbuild_compiler.target.dot import dot_for, integer_dot
+from modelbuild_compiler.validity import require_equal
 
 #: With fewer input channels, finding each tap's pixel would cost more than multiplying by it.
 _FEW_CHANNELS = 16
@@ -32,7 +34,7 @@ def _matmul(lowering: Lowering, call: Call, left: View, right: View) -> View:
         data = data.viewed(lambda view: view.splice(0, 0, [1]))
     if right.rank == 1:
         weights = weights.viewed(lambda view: view.splice(1, 1, [1]))
-    batch = np.broadcast_shapes(data.shape[:-2], weights.shape[:-2])
+    batch = broadcast_shapes(data.shape[:-2], weights.shape[:-2])
     data = data.viewed(lambda view: view.broadcast((*batch, *view.shape[-2:])))
     weights = weights.viewed(lambda view: view.broadcast((*batch, *view.shape[-2:])))
     # Matrices that share their weights are more rows of one product.
@@ -54,6 +56,7 @@ class Product:
 
     def of(self, data: Encoded, weights: Encoded) -> View:
         program, rank = self.lowering.program, len(data.shape)
+        require_equal(data.shape[-1], weights.shape[-2])
         separable = weights.uniform(range(self.batch, len(weights.shape) - 1))
         uniform = data.uniform(range(0 if self.windows else rank - 1, rank))
         if data.is_8_bit and weights.is_8_bit and separable and uniform:
@@ -97,7 +100,7 @@ class Product:
         step = dot_for(data.values.dtype, weights.dtype, processor)
         space, depth = len(data.shape) - 1 - len(windows), data.shape[-1]
         shape = (*data.shape[:space], *(window.count for window in windows), weights.shape[-1])
-        if step.name == "fma" and shape[-1] * 4 <= step.lanes:
+        if step.name == "fma" and upper(shape[-1]) * 4 <= step.lanes:
             vector = self._vector_axis(data.values, shape[-1], step.lanes)
             if vector is not None:
                 return self._narrow(data, weights, vector)
@@ -107,7 +110,7 @@ class Product:
             for axis, window in enumerate(windows, space):
                 values = values.slice(axis, 0, window.count, window.stride)
             weights, windows = weights.splice(self.batch, self.batch + len(windows)), ()
-        elif depth < _FEW_CHANNELS and windows[-1].dilation == 1:
+        elif not varies(depth) and depth < _FEW_CHANNELS and windows[-1].dilation == 1:
             values, weights, windows = self._merge_last_window(data, weights, step.group)
         if values.shape[-1] % step.group:
             values, weights = (
@@ -133,7 +136,7 @@ class Product:
         values = pad_windows(
             program, shared, [*windows, last], len(data.shape) - 2 - len(windows), range(len(data.shape))
         )
-        if values.shape[-2] > 1 and values.strides[-2:] != (depth, int(depth > 1)):
+        if values.shape[-2] != 1 and values.strides[-2:] != (depth, int(depth > 1)):
             values = program.copy(values)
         run = last.kernel * depth
         values = values.splice(values.rank - 2, values.rank, (last.count, run), (last.stride * depth, 1))
@@ -149,7 +152,9 @@ class Product:
             return 0
         single = columns == 1 and not self.windows
         return (
-            data.rank - 1 if data.shape[-1] >= lanes and (single or data.shape[-1] % (lanes // 2)) else None
+            data.rank - 1
+            if typical(data.shape[-1]) >= lanes and (single or data.shape[-1] % (lanes // 2))
+            else None
         )
 
     def _narrow(self, data: Encoded, weights: View, vector: int) -> View:

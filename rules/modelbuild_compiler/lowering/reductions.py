@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from math import prod
 
-import numpy as np
-
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import divisors
 from modelbuild_compiler.ir.formula import Function, Value
@@ -13,6 +11,7 @@ from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View, coalesce
 from modelbuild_compiler.lowering.context import Call, Lowering, integers, lowers
 from modelbuild_compiler.lowering.elementwise import along
+from modelbuild_compiler.sizes import typical
 
 #: A reduction of this many elements to few results is done in parts, which threads can share.
 _LONG = 32_768
@@ -39,13 +38,13 @@ def reduce(
     kept = [axis for axis in first.order if axis not in axes]
     order = kept + [axis for axis in first.order if axis in axes]
     views = [view.broadcast(first.shape).permute(order) for view in operands]
-    rank, results = len(kept), prod(first.shape[axis] for axis in kept)
+    rank, results = len(kept), typical(prod(first.shape[axis] for axis in kept))
     runs = coalesce([view.splice(0, rank) for view in views])
     views = [
         view.splice(rank, view.rank, run.shape, run.strides) for view, run in zip(views, runs, strict=True)
     ]
 
-    parts = divisors(runs[0].shape[0], _PARTS)[-1] if first.size >= _LONG else 1
+    parts = divisors(runs[0].shape[0], _PARTS)[-1] if typical(first.size) >= _LONG else 1
     threads_starve = results < 4 or (results < _FEW_RESULTS and runs[0].innermost is None)
     if parts > 1 and threads_starve:
         views = [view.split(rank, parts, view.shape[rank] // parts).move(rank, 0) for view in views]
@@ -90,7 +89,7 @@ def _position(combine: str) -> Callable[[Program, Sequence[int], View], View]:
 
     def position(program: Program, axes: Sequence[int], x: View) -> View:
         extents = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
-        places = program.constant(np.arange(prod(extents), dtype="int32").reshape(extents))
+        places = program.reshape(program.arange(prod(extents), "int32"), extents)
 
         def candidate(value: Value, extreme: Value, place: Value) -> Value:
             beaten = value < extreme if combine == "maximum" else extreme < value

@@ -17,6 +17,7 @@ from modelbuild_compiler.lowering.context import Call, Lowering, integers, lower
 from modelbuild_compiler.lowering.encoded import Encoded
 from modelbuild_compiler.lowering.products import Product, slide, window_pads
 from modelbuild_compiler.lowering.reductions import combine_trailing
+from modelbuild_compiler.sizes import Extent, lower, upper, varies
 
 #: A stencil unrolls its last window, and has separate code for each tile that touches the padding.
 _WIDEST_STENCIL = 32
@@ -149,8 +150,8 @@ def _slide(
     windows = windows if inputs else tuple(window.trimmed() for window in windows)
     shape = (data.shape[0], *(window.count for window in windows), data.shape[-1])
     pads, last = window_pads(windows, 1, data.rank), windows[-1]
-    if shape[-1] >= _FEWEST_CHANNELS and last.kernel <= _WIDEST_STENCIL:
-        if max(last.before, last.after) > _WIDEST_PADDING:
+    if not varies(shape[-1]) and shape[-1] >= _FEWEST_CHANNELS and last.kernel <= _WIDEST_STENCIL:
+        if max(upper(last.before), upper(last.after)) > _WIDEST_PADDING:
             data = program.pad(data, pads, fill, range(data.rank))
             windows = tuple(window.unpadded() for window in windows)
         operands = [program.rows(view) for view in (data, *inputs)]
@@ -180,6 +181,28 @@ def _max_pool(lowering: Lowering, call: Call, x: View) -> View:
     return lowering.decode(data.with_values(peaks).viewed(lambda view: view.move(-1, 1)))
 
 
+def _shares(program: Program, window: Window, low: Extent, high: Extent, dtype: str) -> View:
+    """For each result, one over how many of its taps lie from `low` up to `high`."""
+    if not varies(window.count, low, high):
+        sources = window.source(np.arange(window.count)[:, None], np.arange(window.kernel))
+        counts = np.maximum(((sources >= low) & (sources < high)).sum(axis=1), 1)
+        return program.constant((1 / counts).astype(dtype))
+    if (
+        window.source(0, 0) == low == 0
+        and lower(high - window.source(window.count - 1, window.kernel - 1)) > 0
+    ):
+        return program.scalar(1 / window.kernel, dtype).broadcast([window.count])
+
+    def share(result: Value) -> Value:
+        first, last = (result.like(end + window.before + window.dilation - 1) for end in (low, high))
+        first, last = (
+            ((end - result * window.stride) / window.dilation).clip(0, window.kernel) for end in (first, last)
+        )
+        return 1 / (last - first).apply("maximum", 1).cast(dtype)
+
+    return program.compute(share, program.arange(window.count, "int64"))
+
+
 @lowers("nn.avg_pool1d", "nn.avg_pool2d", "nn.avg_pool3d")
 def _average_pool(lowering: Lowering, call: Call, x: View) -> View:
     program, windows = lowering.program, _windows(call, x, integers(call.attrs.pool_size))
@@ -188,14 +211,11 @@ def _average_pool(lowering: Lowering, call: Call, x: View) -> View:
     for position, (window, after) in enumerate(
         zip(windows, integers(call.attrs.padding)[len(windows) :], strict=True)
     ):
-        sources = window.source(np.arange(window.count)[:, None], np.arange(window.kernel))
         low, high = (
             (-window.before, window.size + after) if call.attrs.count_include_pad else (0, window.size)
         )
-        counts = np.maximum(((sources >= low) & (sources < high)).sum(axis=1), 1)
-        shares.append(
-            program.constant((1 / counts).astype(x.dtype).reshape(-1, *[1] * (len(windows) - position)))
-        )
+        share = _shares(program, window, low, high, x.dtype)
+        shares.append(share.splice(1, 1, [1] * (len(windows) - position)))
     return program.compute(lambda total, first, *rest: total * prod(rest, start=first), sums, *shares).move(
         -1, 1
     )

@@ -7,6 +7,7 @@ from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.identity import stored_decision
 from modelbuild_compiler.ir.kernel import Contraction, Kernel, Recurrence, Stencil
 from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.sizes import Extent, bounds, typical
 from modelbuild_compiler.target.processor import PORTABLE, Processor
 
 #: Answers a named decision with one of its options. The third argument is the rule's answer.
@@ -16,6 +17,8 @@ Chooser = Callable[[str, tuple[int, ...], int], int]
 PARALLEL_WORK = 12_000
 #: What moving a vector between the caches and the registers costs, in instructions.
 _MEMORY_COST = 8
+#: The answer to `parallel`, beside 0 and 1, by which each call goes by its own sizes.
+BY_SIZE = 2
 
 
 def by_rule(name: str, options: tuple[int, ...], default: int) -> int:
@@ -39,12 +42,24 @@ class Scheduling:
         instructions = work(kernel) // self.processor.lanes
         if self.processor.cores == 1:
             return 0
+        if kernel.symbols:
+            least, most = (n >= 0 for n in bounds(spare_work(kernel, self.processor)))
+            return BY_SIZE if least != most else int(most)
         uncertain = PARALLEL_WORK // 8 < instructions < PARALLEL_WORK * 8
         return self.choose("parallel", (0, 1) if uncertain else (), int(instructions >= PARALLEL_WORK))
 
 
 def work(kernel: Kernel) -> int:
-    """Roughly, the operations on single elements in one call."""
+    """Roughly, the operations on single elements in one call at the typical sizes."""
+    return typical(work_by_size(kernel))
+
+
+def spare_work(kernel: Kernel, processor: Processor) -> Extent:
+    """By how much a call's work exceeds what is worth waking other threads for."""
+    return work_by_size(kernel) - PARALLEL_WORK * processor.lanes
+
+
+def work_by_size(kernel: Kernel) -> Extent:
     return kernel.out.size * (kernel.steps + cost(kernel.formula) + _MEMORY_COST)
 
 

@@ -9,12 +9,15 @@ from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.sizes import Extent, typical, upper, varies
 from modelbuild_compiler.target.dot import dot_for
+from modelbuild_compiler.target.processor import Processor
 
 #: Each row of a tile needs an address register.
 _MOST_ROWS = 12
 #: Fewer independent sums than this leave the multipliers waiting for their own results.
 _SUMS_IN_FLIGHT = 8
+_MANY_TILES = 16
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
@@ -23,9 +26,11 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     processor = scheduling.processor
     reduction_lanes = _reduction_lanes(kernel, scheduling)
     step = dot_for(data.dtype, weights.dtype, processor, reduction_lanes)
-    height, width = prod(kernel.out.shape[kernel.core.batch : -1]), kernel.out.shape[-1]
-    needed = ceil_div(width, step.lanes)
-    vector_bytes = kernel.steps * step.lanes * weights.itemsize
+    all_rows, steps = prod(kernel.out.shape[kernel.core.batch : -1]), typical(kernel.steps)
+    # Where sizes vary, a tile serves the larger ones too.
+    height = max(typical(all_rows), min(upper(all_rows), _MOST_ROWS))
+    needed = ceil_div(max(1, typical(kernel.out.shape[-1])), step.lanes)
+    vector_bytes = steps * step.lanes * weights.itemsize
 
     def row_options(vectors: int) -> range:
         most = min(height, _MOST_ROWS, (step.registers - vectors - 1) // vectors)
@@ -35,7 +40,9 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         panels = [vectors] * (needed // vectors) + [needed % vectors] * (needed % vectors > 0)
         each = sum(max(rows * n, _SUMS_IN_FLIGHT) + 0.3 * rows + 0.5 * n for n in panels)
         spills = vectors * vector_bytes > processor.cache_bytes and height > rows
-        return ceil_div(height, rows) * each * (1.1 if spills else 1) * (1.02 if needed % vectors else 1)
+        # A lower tile that ends the rows counts as a share of a whole one.
+        tiles = ceil_div(height, rows) - 0.4 * (0 < height % rows <= low_rows(all_rows, rows) > 1)
+        return tiles * each * (1.1 if spills else 1) * (1.02 if needed % vectors else 1)
 
     def best_rows(vectors: int) -> int:
         return min(row_options(vectors), key=lambda rows: time(vectors, rows))
@@ -46,8 +53,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
 
     # A block of tiles meets every panel before the next block starts, so its data has to stay in cache.
     tiles, cores = ceil_div(height, rows), processor.cores
-    data_bytes = prod(data.shape[kernel.core.batch :]) * data.itemsize
-    blocks = ceil_div(data_bytes, processor.cache_bytes // 2)
+    blocks = 1 if varies(all_rows) else max(1, typical(cached_blocks(kernel, processor)))
     if needed * vector_bytes <= processor.cache_bytes // 2:
         blocks = ceil_div(blocks, cores) * cores
     options = (
@@ -57,14 +63,14 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     )
     blocks = scheduling.choose("blocks", options, min(tiles, blocks) if needed > vectors else 1)
 
-    panels = ceil_div(needed, vectors) * prod(weights.distinct().shape[: kernel.core.batch])
+    panels = ceil_div(needed, vectors) * typical(prod(weights.distinct().shape[: kernel.core.batch]))
     cold = weights.buffer.static and tiles > 1 and panels > 1
     prefetch = scheduling.choose(
         "prefetch", (0, 1) if cold else (), int(cold and panels * vectors * vector_bytes > 128 << 10)
     )
     unroll = scheduling.choose("unroll", divisors(kernel.core.depth // step.group, 4), 1)
-    short = kernel.steps // step.group < 64 and cost(kernel.formula) < 12
-    inline = scheduling.choose("inline", (0, 1), int(short))
+    short = steps // step.group < 64 and cost(kernel.formula) < 12
+    inline = 0 if varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)
 
     packed = _pack(scheduling.program, weights, vectors * step.lanes, step.group, kernel.core.batch)
@@ -82,6 +88,18 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     )
 
 
+def low_rows(height: Extent, rows: int) -> int:
+    """The rows of the second tile that a varying height has. Among many tiles, it would save too little."""
+    return ceil_div(rows, 2) if varies(height) and typical(height) < _MANY_TILES * rows else 1
+
+
+def cached_blocks(kernel: Kernel, processor: Processor) -> Extent:
+    """Into how many blocks the rows have to be cut, for the data of each to stay in cache."""
+    assert isinstance(kernel.core, Contraction)
+    data = kernel.inputs[0]
+    return ceil_div(prod(data.shape[kernel.core.batch :]) * data.itemsize, processor.cache_bytes // 2)
+
+
 def _reduction_lanes(kernel: Kernel, scheduling: Scheduling) -> int:
     """The lanes of a reduction-vectorized product, whose vectors lie along K. 0 lays them across columns.
 
@@ -90,6 +108,8 @@ def _reduction_lanes(kernel: Kernel, scheduling: Scheduling) -> int:
     assert isinstance(kernel.core, Contraction)
     data, weights, *_ = kernel.inputs
     step, columns = dot_for(data.dtype, weights.dtype, scheduling.processor), kernel.out.shape[-1]
+    if varies(columns, kernel.steps):
+        return 0
     lanes = gcd(kernel.core.depth, step.lanes)
     if step.name != "fma" or lanes < 4 or columns >= 2 * step.lanes or columns == step.lanes:
         return 0

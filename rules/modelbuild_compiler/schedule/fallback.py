@@ -2,7 +2,10 @@
 
 from math import prod
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
+
+from modelbuild_compiler.frontend.extents import extent_of
+from modelbuild_compiler.sizes import typical
 
 _PARALLEL_ITERATIONS = 8_192
 
@@ -26,7 +29,11 @@ def schedule_fallback(function: tirx.PrimFunc, cores: int) -> tirx.PrimFunc:
 def iterations(function: tirx.PrimFunc) -> int:
     """About how many times the function's innermost statements run."""
     nests = sum(prod(extents) for _, _, extents in _nests(s_tir.Schedule(function)))
-    return max(nests, prod(map(int, function.params[-1].ty.shape)))
+    return max(nests, prod(map(_typical, function.params[-1].ty.shape)))
+
+
+def _typical(extent: ir.Expr) -> int:
+    return typical(extent_of(extent))
 
 
 def _nests(schedule: s_tir.Schedule) -> list[tuple[object, list[object], list[int]]]:
@@ -36,5 +43,5 @@ def _nests(schedule: s_tir.Schedule) -> list[tuple[object, list[object], list[in
     nests = []
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
         loops = list(schedule.get_loops(block))
-        nests.append((block, loops, [int(schedule.get(loop).extent) for loop in loops]))
+        nests.append((block, loops, [_typical(schedule.get(loop).extent) for loop in loops]))
     return nests

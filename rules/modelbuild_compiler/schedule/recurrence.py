@@ -5,11 +5,16 @@ from dataclasses import replace
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.schedule.context import PARALLEL_WORK, Scheduling, scheduled
+from modelbuild_compiler.sizes import typical
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     weights, *others = kernel.inputs
-    (gates, hidden, _), batch, processor = weights.shape, kernel.out.shape[2], scheduling.processor
+    (gates, hidden, _), batch, processor = (
+        weights.shape,
+        max(1, typical(kernel.out.shape[2])),
+        scheduling.processor,
+    )
     most = (processor.registers - gates - 1) // gates
     rows = scheduling.choose(
         "rows", range(1, min(batch, most) + 1), ceil_div(batch, ceil_div(batch, min(most, 6)))

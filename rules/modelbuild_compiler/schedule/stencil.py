@@ -6,10 +6,11 @@ from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.sizes import typical
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
-    *outer, width, channels = kernel.out.shape
+    *outer, width, channels = (max(1, typical(extent)) for extent in kernel.out.shape)
     processor = scheduling.processor
     # Each result of a tile has its own copy of the formula.
     longest = min(width, 8 if cost(kernel.formula) < 16 else 4)

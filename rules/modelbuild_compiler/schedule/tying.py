@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from modelbuild_compiler.ir.formula import Term
-from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
+from modelbuild_compiler.ir.kernel import Kernel, Step
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 
@@ -27,8 +27,8 @@ def look_up_in_panels(program: Program) -> None:
                 program.kernels[position] = _redirected(program, kernel, matrix, packed)
 
 
-def _only_looks_up(kernel: Kernel | FallbackKernel, matrix: View) -> bool:
-    if isinstance(kernel, FallbackKernel) or any(view.buffer == matrix.buffer for view in kernel.inputs):
+def _only_looks_up(kernel: Step, matrix: View) -> bool:
+    if not isinstance(kernel, Kernel) or any(view.buffer == matrix.buffer for view in kernel.inputs):
         return False
     terms = [term for term in kernel.formula if term.view and term.view.buffer == matrix.buffer]
     return all(_chosen_axis(term, matrix) is not None for term in terms)

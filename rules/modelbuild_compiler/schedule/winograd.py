@@ -21,12 +21,14 @@ from modelbuild_compiler.ir.kernel import (
     WinogradInput,
     WinogradOutput,
     WinogradWeights,
+    symbols_in,
 )
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import POINTS, SUMS, band_product, matrices, plain, planes
 from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.processor import Processor
 
 #: With fewer channels, the transforms cost more than the products save.
@@ -54,8 +56,9 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     if data.dtype == "float32":
         weights, padding = _transform_weights(program, weights, tile), []
     parallel = int(processor.cores > 1)
-    bands = [n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= prod(grid)]
-    if band := scheduling.choose("band", (0, *bands), _best_band(kernel, tile, prod(grid), bands, processor)):
+    count = typical(prod(grid))
+    bands = [n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= count]
+    if band := scheduling.choose("band", (0, *bands), _best_band(kernel, tile, count, bands, processor)):
         alone = replace(scheduling, processor=replace(processor, cores=1))
         product = _product(band_product(tile, band, data, weights, columns), alone, parallel)
         core, inputs = WinogradBands(tile, kernel.core.windows), (product.inputs[1], data, *padding)
@@ -113,6 +116,7 @@ def _tile_sizes(kernel: Kernel) -> list[int]:
         [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] != [(3, 1, 1)] * 2
         or kernel.core.batch
         or not weights.buffer.static
+        or symbols_in([weights])
         or kernel.out.buffer.static
         or min(weights.shape[-2:]) < _FEWEST_CHANNELS
     ):
@@ -123,9 +127,9 @@ def _tile_sizes(kernel: Kernel) -> list[int]:
 
 
 def _best_tile(kernel: Kernel, sizes: Sequence[int]) -> int:
-    images, height, width, columns = kernel.out.shape
+    images, height, width, columns = map(typical, kernel.out.shape)
     depth, widening = kernel.inputs[0].shape[-1], _WIDENING_COST * (kernel.inputs[1].dtype == "int8")
-    costs = {0: kernel.out.size * kernel.steps}
+    costs = {0: typical(kernel.out.size) * kernel.steps}
     for tile in sizes:
         tiles = images * ceil_div(height, tile) * ceil_div(width, tile)
         if tiles >= _FEWEST_TILES:

@@ -65,13 +65,13 @@ def lay_out(library: Path, golden: Path, terms: Terms, folder: Path, *, standalo
         return []
 
     cmake.write(folder, manifest)
-    with_tvm = not standalone and device.target.has_tvm and not manifest.static
+    with_tvm = not standalone and device.target.has_tvm and not (manifest.static or manifest.is_ranged)
     if with_tvm:
         loader.add_to(folder, manifest)
         selftest.write_c(folder, manifest, terms, loader.RUN_MODEL, [loader.RUNTIME_FILE])
     else:
         (folder / "example.c").write_text(programs.source_for("run_files.c.in", manifest), encoding="ascii")
-        selftest.write_c(folder, manifest, terms, selftest.through_interface(manifest), [])
+        selftest.write_c(folder, manifest, terms, selftest.through_interface(manifest, terms), [])
     if device.target.system == "Android":  # A program needs Bionic's start-up code, which only the NDK has.
         _write_readme(folder, manifest, _FROM_ANDROID.format(symbol=manifest.symbol), with_tvm=False)
         return []

@@ -6,6 +6,7 @@ import math
 import shutil
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from modelbuild.runtime.api import Manifest, Tensor
@@ -21,17 +22,28 @@ def copy_golden(golden: Path, folder: Path) -> None:
         shutil.copyfile(path, folder / "golden" / path.name)
 
 
-def through_interface(manifest: Manifest) -> str:
+def through_interface(manifest: Manifest, terms: Terms) -> str:
     """The C of `run_golden`, for the library's own interface."""
     symbol = manifest.symbol
+    sizes = "".join(
+        f"  if (!code) code = {symbol}_set_dim(model, {n}, {size});\n"
+        for n, size in enumerate(terms.dims.values())
+    )
     return f"""\
 #include "../{manifest.header_file}"
 static const char *run_golden(const void *const *inputs, void *const *outputs) {{
   {symbol}_model *model;
   int code = {symbol}_open(&model, NULL);
-  if (!code) code = {symbol}_run(model, inputs, outputs);
+{sizes}  if (!code) code = {symbol}_run(model, inputs, outputs);
+  const char *problem = code ? {symbol}_error(code) : NULL;
+  for (int i = 0; !code && golden_outputs[i].name; i++) {{
+    size_t count = 1;
+    for (size_t axis = 0; axis < {symbol}_output(i)->rank; axis++)
+      count *= {symbol}_output_shape(model, i)[axis];
+    if (count != golden_outputs[i].count) problem = "an output does not have its golden shape";
+  }}
   {symbol}_close(model);
-  return code ? {symbol}_error(code) : NULL;
+  return problem;
 }}"""
 
 
@@ -45,9 +57,9 @@ def write_c(folder: Path, manifest: Manifest, terms: Terms, run: str, further_fi
         "static const struct { const char *path; unsigned crc32; } golden_files[] = {",
         *(f"    {{{literal(name)}, {crc:#010x}}}," for name, crc in checksums.items()),
         "};",
-        "struct golden_layout { const char *name, *dtype; size_t count, bytes; };",
-        *_table("golden_inputs", manifest.inputs),
-        *_table("golden_outputs", manifest.outputs),
+        "struct golden_layout { const char *name, *dtype; size_t count, bytes, room; };",
+        *_table("golden_inputs", manifest.inputs, terms.shapes),
+        *_table("golden_outputs", manifest.outputs, terms.shapes[len(manifest.inputs) :]),
         run,
     ]
     (folder / "golden/expected.h").write_text("\n".join(lines) + "\n", encoding="ascii")
@@ -58,17 +70,19 @@ def write_javascript(folder: Path, manifest: Manifest, terms: Terms) -> None:
     expected = {
         "relative_error": terms.relative_error,
         "flips": terms.flips,
+        "dims": terms.dims,
         "sha256": {name: _sha256(folder / name) for name in manifest.weighed_files},
     }
     (folder / "golden/expected.json").write_text(json.dumps(expected, indent=2) + "\n", encoding="ascii")
     shutil.copyfile(_TEMPLATES / "selftest.mjs", folder / "selftest.mjs")
 
 
-def _table(name: str, tensors: Sequence[Tensor]) -> list[str]:
-    rows = [
-        f"    {{{literal(t.name)}, {literal(t.dtype)}, {math.prod(t.shape)}, {t.nbytes}}}," for t in tensors
-    ]
-    return [f"static const struct golden_layout {name}[] = {{", *rows, "    {NULL, NULL, 0, 0}};"]
+def _table(name: str, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[str]:
+    rows = []
+    for tensor, shape in zip(tensors, shapes, strict=False):
+        sizes = math.prod(shape), replace(tensor, shape=tuple(shape)).nbytes, tensor.nbytes
+        rows.append(f"    {{{literal(tensor.name)}, {literal(tensor.dtype)}, {', '.join(map(str, sizes))}}},")
+    return [f"static const struct golden_layout {name}[] = {{", *rows, "    {NULL, NULL, 0, 0, 0}};"]
 
 
 def _sha256(path: Path) -> str:

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from modelbuild.api import ActionError
 from modelbuild_rules.dataset.steps import Preprocessing
+from modelbuild_rules.shared.checks import ragged
 from modelbuild_rules.shared.checks.samples import LABELS, Feed, spread
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -22,7 +23,8 @@ def read_images(folder: Path, settings: Preprocessing, limit: int | None) -> Fee
     kept = spread({"index": np.arange(len(files)), **_labels(files)}, limit)
     files = [files[index] for index in kept.pop("index")]
 
-    channels = settings.channels or (1 if all(_is_grey(folder, file) for file in files) else 3)
+    is_grey = not settings.raw and all(_is_grey(folder, file) for file in files)
+    channels = settings.channels or (1 if is_grey else 3)
     mean, std = np.array(settings.mean or [0], np.float32), np.array(settings.std or [1], np.float32)
     if not {mean.size, std.size} <= {1, channels}:
         raise ActionError(
@@ -31,16 +33,15 @@ def read_images(folder: Path, settings: Preprocessing, limit: int | None) -> Fee
     samples: list[np.ndarray] = []
     for file in files:
         with _opened(folder, file) as image:
-            samples.append((_pixels(image, channels, settings) - mean) / std)
-        if samples[-1].shape != samples[0].shape:
-            raise ActionError(
-                f"{file} is {list(samples[-1].shape[:2])} pixels, but {files[0]} is "
-                f"{list(samples[0].shape[:2])}. Set images = {{ size = [HEIGHT, WIDTH] }}."
-            )
-    stacked = np.stack(samples)
+            pixels = _pixels(image, channels, settings)
+        if settings.raw:
+            samples.append(np.round(pixels * 255).clip(0, 255).astype(np.uint8))
+        else:
+            samples.append((pixels - mean) / std)
+    if settings.layout == "chw":
+        samples = [sample.transpose(2, 0, 1) for sample in samples]
     # arr_0 is NumPy's name for a first array without one, and binds to a model's first input.
-    name = settings.input or "arr_0"
-    return {name: stacked if settings.layout == "hwc" else stacked.transpose(0, 3, 1, 2), **kept}
+    return {settings.input or "arr_0": ragged.stacked(samples), **kept}
 
 
 def _labels(files: list[Path]) -> Feed:
@@ -77,13 +78,15 @@ def _pixels(image: Image.Image, channels: int, settings: Preprocessing) -> np.nd
     # Converting 16 bits to 8 would clip them rather than scale them.
     is_deep = image.mode.startswith("I")
     image = image.convert("F" if is_deep else "L" if channels == 1 else "RGB")
+    interpolation = Image.Resampling[settings.interpolation.upper()]
     if shorter := settings.resize:
-        height, width = settings.size or (shorter, shorter)
         across, down = (side * shorter // min(image.size) for side in image.size)
-        left, top = round((across - width) / 2), round((down - height) / 2)
-        image = image.resize((across, down), Image.Resampling.BILINEAR)
-        image = image.crop((left, top, left + width, top + height))
+        image = image.resize((across, down), interpolation)
+        if settings.crop:
+            height, width = settings.size or (shorter, shorter)
+            left, top = round((across - width) / 2), round((down - height) / 2)
+            image = image.crop((left, top, left + width, top + height))
     elif settings.size:
-        image = image.resize(settings.size[::-1], Image.Resampling.BILINEAR)
+        image = image.resize(settings.size[::-1], interpolation)
     pixels = np.atleast_3d(np.asarray(image, np.float32)) / (65535 if is_deep else 255)
     return np.broadcast_to(pixels, (*pixels.shape[:2], channels))

@@ -1,9 +1,9 @@
 """The `dataset` rule: samples for calibration and checks, from arrays, images or a loader function."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from modelbuild.api import Attributes, BadAttribute, Planning, PythonName, PythonRule, SourcePath, Step
 from modelbuild_rules.dataset.steps import DatasetArguments, Preprocessing
@@ -18,9 +18,15 @@ class Images(Attributes):
     input: Annotated[str, Field(min_length=1)] | None = None
     """The model input that they are for. The default is the first."""
     size: Annotated[list[Pixels], Field(min_length=2, max_length=2)] | None = None
-    """Height and width. The default is the images' own, which must then agree."""
+    """Height and width. The default is the images' own."""
     resize: Pixels | None = None
     """Scale the shorter side to this and cut `size` from the centre, instead of stretching to `size`."""
+    crop: bool = True
+    """With `resize`, false keeps the whole image and so its proportions."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    """Pillow's filter of that name."""
+    raw: bool = False
+    """Keep the pixels as uint8 [height, width, 3], for a model that scales them itself."""
     channels: Literal[1, 3] | None = None
     """The default is 1 if every image is grey, else 3 (RGB)."""
     mean: Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=1)] | None = None
@@ -29,7 +35,20 @@ class Images(Attributes):
         None
     )
     """Divides each channel, after `mean`."""
-    layout: Literal["chw", "hwc"] = "chw"
+    layout: Literal["chw", "hwc"] | None = None
+    """The default is `chw`, or `hwc` for raw images."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.raw and (self.mean or self.std):
+            raise ValueError("raw images are not normalized, so they take no `mean` or `std`")
+        if not self.crop and (self.size or not self.resize):
+            raise ValueError("crop = false goes with `resize`, and without `size`")
+        return self
+
+    def preprocessing(self) -> Preprocessing:
+        layout = self.layout or ("hwc" if self.raw else "chw")
+        return from_json(Preprocessing, {**self.model_dump(), "layout": layout})
 
 
 class Dataset(PythonRule):
@@ -66,7 +85,7 @@ class Dataset(PythonRule):
         args = DatasetArguments(
             loader=self.loader.text if self.loader else None,
             args=self.args,
-            images=from_json(Preprocessing, self.images.model_dump()) if self.images else None,
+            images=self.images.preprocessing() if self.images else None,
             limit=self.limit,
         )
         step = Step(

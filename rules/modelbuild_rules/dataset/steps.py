@@ -13,6 +13,9 @@ class Preprocessing:
     input: str | None = None
     size: tuple[int, int] | None = None
     resize: int | None = None
+    crop: bool = True
+    interpolation: str = "bilinear"
+    raw: bool = False
     channels: int | None = None
     mean: list[float] | None = None
     std: list[float] | None = None

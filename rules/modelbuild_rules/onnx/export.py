@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -53,6 +54,7 @@ def export(context: Context) -> None:
     sizes = {dim: _sizes_to_check(model, inputs, first, dim, usual) for dim, usual in sizes.items()}
 
     program = _trace(model, example, inputs, args.opset)
+    _refuse_fixed(program, inputs)
     for dim, size in _sizes_past_guards(program, inputs):
         # Where PyTorch goes on past the trace's limit, it may take a branch that the graph lacks.
         if size <= max(_LARGEST_PROBED, 2 * first[dim]):
@@ -156,21 +158,41 @@ def _trace(
         ) from None
 
 
-def _sizes_past_guards(
+def _traced_sizes(
     program: torch.onnx.ONNXProgram, inputs: tuple[InputSpec, ...]
-) -> Iterator[tuple[str, int]]:
-    """For each dynamic dimension, the sizes just outside those for which the trace is known to hold."""
+) -> Iterator[tuple[str, Any]]:
+    """Each dynamic axis of the inputs, with what the trace took it for."""
     traced = program.exported_program
     names = traced.graph_signature.user_inputs
     examples = [
         node.meta["val"] for node in traced.graph.nodes if node.op == "placeholder" and node.name in names
     ]
-    found = set()
     for spec, example in zip(inputs, examples, strict=True):
-        for dim, size in zip(spec.shape, example.shape, strict=True):
-            if isinstance(size, torch.SymInt) and (valid := traced.range_constraints.get(size.node.expr)):
-                found |= {(str(dim), int(valid.lower) - 1)} if valid.lower > 2 else set()
-                found |= {(str(dim), int(valid.upper) + 1)} if valid.upper < _LARGEST_REPORTED else set()
+        pairs = zip(spec.shape, example.shape, strict=True)
+        yield from ((dim, size) for dim, size in pairs if isinstance(dim, str))
+
+
+def _refuse_fixed(program: torch.onnx.ONNXProgram, inputs: tuple[InputSpec, ...]) -> None:
+    for dim, size in _traced_sizes(program, inputs):
+        is_symbol = isinstance(size, torch.SymInt) and not size.node.expr.is_number
+        valid = program.exported_program.range_constraints.get(size.node.expr) if is_symbol else None
+        if not is_symbol or (valid and valid.lower == valid.upper):
+            raise ActionError(
+                f"'{dim}' is declared dynamic, but the export fixed it at {valid.lower if valid else size}. "
+                "The model makes a Python number of it, as int(), range() and a loop over a tensor do. "
+                "Compute with the size itself, or write one size in `inputs`."
+            )
+
+
+def _sizes_past_guards(
+    program: torch.onnx.ONNXProgram, inputs: tuple[InputSpec, ...]
+) -> Iterator[tuple[str, int]]:
+    """For each dynamic dimension, the sizes just outside those for which the trace is known to hold."""
+    found = set()
+    for dim, size in _traced_sizes(program, inputs):
+        if valid := program.exported_program.range_constraints.get(size.node.expr):
+            found |= {(dim, int(valid.lower) - 1)} if valid.lower > 2 else set()
+            found |= {(dim, int(valid.upper) + 1)} if valid.upper < _LARGEST_REPORTED else set()
     yield from sorted(found)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
+from modelbuild_rules.shared.checks import detections
 from modelbuild_rules.shared.checks.columns import columns_of
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples
@@ -18,13 +19,17 @@ _SHOWN = 5
 
 
 def output_error(samples: Samples, expected: Sequence[Feed], actual: Sequence[Feed]) -> float:
-    """The largest relative error of any output, or of its columns of one scale.
+    """The largest relative error of any output, or of its columns of one scale, or the share of detections
+    that change.
 
     It is rounded so that the last bits decide nothing.
     """
+    pairing = detections.pair(samples, expected, actual, exact=False)
+    expected, actual = pairing.expected, pairing.actual
     if any(a[name].shape != e[name].shape for e, a in zip(expected, actual, strict=True) for name in e):
         return np.inf
     errors = [output_difference(samples, expected, actual, name).relative for name in expected[0]]
+    errors.append(pairing.changed / max(1, pairing.rows))
     for name in expected[0]:
         for columns in columns_of(samples.unpadded(expected, name), samples.unpadded(actual, name)):
             errors += map(columns.relative, columns.scaled_apart(TO_INT8))

@@ -10,6 +10,7 @@ import numpy as np
 
 from modelbuild.api import ActionError, Context
 from modelbuild_rules.quantize.steps import QuantizeArguments
+from modelbuild_rules.shared.checks import ragged
 from modelbuild_rules.shared.checks.samples import (
     LABELS,
     Feed,
@@ -39,7 +40,7 @@ class SampleSplit:
     def calibration(self) -> list[Feed]:
         assert self._calibration is not None
         arrays = _halves(self._calibration)[0] if self._is_search and not self._data else self._calibration
-        if all(array.min() == array.max() for name, array in arrays.items() if name != LABELS):
+        if not any(_varies(array) for name, array in arrays.items() if name != LABELS):
             raise ActionError(
                 "every value in `calibration` is the same. It needs typical inputs of the model."
             )
@@ -82,6 +83,11 @@ class SampleSplit:
         if lacks_labels or self.repeated.mean() > 0.5:
             return None
         return {name: array[~self.repeated] for name, array in self._calibration.items()}
+
+
+def _varies(array: np.ndarray) -> bool:
+    ends = {end for block in ragged.blocks(array) if block.size for end in (block.min(), block.max())}
+    return len(ends) > 1
 
 
 def _halves(arrays: Feed) -> tuple[Feed, Feed]:

@@ -82,6 +82,8 @@ def _convert(kind: Any, value: Any) -> Any:
         return kind(**{name: _convert(hint, value[name]) for name, hint in hints.items() if name in value})
     if origin in (Union, UnionType) and len(parts) == 1:
         return _convert(parts[0], value)
+    if origin in (Union, UnionType) and isinstance(value, Mapping):
+        return _convert(next(filter(is_dataclass, parts), Any), value)
     if origin in (list, tuple):
         return origin(_convert(parts[0], item) for item in value)
     if origin in (dict, Mapping):

@@ -1,6 +1,7 @@
 """The steps that load a library back from disk and hold it to its `check`."""
 
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +12,13 @@ from modelbuild.api import ActionError, Context, MachineError
 from modelbuild.runtime.api import HOST, Device, Manifest, read_manifest
 from modelbuild_compiler.frontend.parameters import SplitModel, split_model
 from modelbuild_rules.shared.checks.divergence import first_divergence
-from modelbuild_rules.shared.checks.edge_cases import answered, edge_cases
+from modelbuild_rules.shared.checks.edge_cases import Answered, answered, edge_cases, is_answer
 from modelbuild_rules.shared.checks.judge import judge, judge_edge_case, judge_latency, judge_size
 from modelbuild_rules.shared.checks.noise import rerun_of
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples, samples_for, seeded_samples
 from modelbuild_rules.shared.checks.signature import Signature, signature_of
+from modelbuild_rules.shared.checks.sizes import size_cases
 from modelbuild_rules.shared.checks.tolerance import TO_INT8, Tolerance, tolerance_for
 from modelbuild_rules.shared.checks.verdict import Comparison
 from modelbuild_rules.shared.devices import probes
@@ -47,19 +49,21 @@ def check(context: Context) -> None:
     signature = signature_of(model.proto).bind(args.dims)
     samples = samples_for(context, signature)
     reference = Reference(model)
+    sized = list(_at_other_sizes(context, reference, signature, samples))
     expected = reference.run(samples.feeds)
     golden_feed, golden_reference = _golden_sample(reference, signature, samples, expected)
     edges = list(answered(edge_cases(model.proto.graph, signature), reference)) if samples.seeded else []
     del reference
     tolerance = tolerance_for(model, samples, expected)
     edges = [(case, results) for case, results in edges if tolerance.is_exact or not case.is_huge]
+    edges += sized
 
     runner, stand_in = _runner(context, manifest, args.board)
     is_stand_in = stand_in is not None
     if is_stand_in:
         with compiler_errors():
             library = _rebuilt(context, manifest, split_model(model.folder / MODEL), stand_in)
-    further = [case.feed for case, _ in edges] if samples.seeded else [golden_feed]
+    further = [case.feed for case, _ in edges] + [golden_feed] * (not samples.seeded)
     results = runner.run(library, [*samples.feeds, *further])
     actual, rest = results[: len(samples.feeds)], results[len(samples.feeds) :]
     golden_outputs = actual[0] if samples.seeded else rest.pop()
@@ -70,9 +74,10 @@ def check(context: Context) -> None:
     judge(context, comparison, locate)
     for answer, outputs in zip(edges, rest, strict=True):
         judge_edge_case(context, comparison, answer, outputs, locate)
-    RunResults(verified="no" if is_stand_in else runner.name).report(context)
+    sizes = {dim: sorted({case.dims[dim] for case, _ in sized if case.dims}) for dim in signature.ranges}
+    RunResults(verified="no" if is_stand_in else runner.name, sizes_checked=sizes or None).report(context)
     if runner is NATIVE and not is_stand_in and not manifest.device.cuda:
-        speed.compare(context, library, model, samples.feeds[0])
+        speed.compare(context, library, model, golden_feed if signature.ranges else samples.feeds[0])
 
     # The library's own outputs are the same on every build machine; ONNX Runtime's are not.
     terms = _terms(tolerance, is_stand_in, seeded=samples.seeded or golden_feed is not samples.feeds[0])
@@ -125,6 +130,27 @@ def _assembled(context: Context) -> Path:
         for path in context.input(name).iterdir():
             (folder / path.name).symlink_to(path.absolute())
     return folder
+
+
+def _at_other_sizes(
+    context: Context, reference: Reference, signature: Signature, samples: Samples
+) -> Iterator[Answered]:
+    """A library promises every size in its ranges, so it is checked at their ends whatever `data` holds."""
+    for case in size_cases(signature):
+        try:
+            results = reference(case.feed)
+        except ActionError as error:
+            if samples.seeded:
+                advice = "Narrow the range in `dims` with `min`, `max` or `multiple_of`."
+                raise ActionError(f"the model does not take {case.description}. {advice}\n{error}") from None
+            context.warn(f"the library is not checked at {case.description}: on a seeded sample, {error}")
+            continue
+        if is_answer(results):
+            yield case, results
+        else:
+            context.warn(
+                f"the library is not checked at {case.description}, where ONNX Runtime gives NaN or infinity"
+            )
 
 
 def _golden_sample(

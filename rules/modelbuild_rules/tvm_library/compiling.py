@@ -1,7 +1,7 @@
 """The step that compiles a graph and links its library."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from modelbuild.api import ActionError, Context
-from modelbuild.runtime.api import STATIC_FILE, Device, Manifest, Tensor, without_torch
+from modelbuild.runtime.api import STATIC_FILE, Device, Dimension, Manifest, Tensor, without_torch
+from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.contracts import Count
@@ -38,7 +39,7 @@ class Recipe:
     """All that decides a library, beside its graph and weights."""
 
     device: Device
-    dims: Mapping[str, int]
+    dims: Dims
     schedules: Mapping[str, Any] | None = None
     symbol: str = DEFAULT_SYMBOL
     link: str = "shared"
@@ -72,6 +73,7 @@ class Recipe:
             symbol=None if on_gpu else self.symbol,
             link=self.link,
             arena_bytes=None if on_gpu else compiled.code.arena_bytes,
+            dims=tuple(Dimension(name, **asdict(sizes)) for name, sizes in compiled.dims.items()),
         )
         manifest.write(folder)
         return manifest, compiled.warnings
@@ -123,4 +125,4 @@ def _graph_and_embedded(
 
 
 def _tensors(specs: Sequence[TensorSpec]) -> tuple[Tensor, ...]:
-    return tuple(Tensor(spec.name, tuple(spec.shape), spec.dtype) for spec in specs)
+    return tuple(Tensor(spec.name, tuple(spec.shape), spec.dtype, spec.dims) for spec in specs)

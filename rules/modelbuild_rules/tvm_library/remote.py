@@ -13,6 +13,7 @@ from modelbuild.runtime.api import (
     Manifest,
     initialization,
     read_manifest,
+    sizes_of,
     without_torch,
 )
 from modelbuild_rules.shared.checks.samples import Feed
@@ -41,7 +42,8 @@ class RemoteModel:
             self._transformed = self._call("transform_params", given)
 
     def __call__(self, feed: Feed) -> Feed:
-        arrays = (tensor.accept(feed[tensor.name], "input") for tensor in self._manifest.inputs)
+        arrays = [tensor.accept(feed[tensor.name], "input") for tensor in self._manifest.inputs]
+        sizes_of(self._manifest.dims, self._manifest.inputs, arrays)
         self._inputs = [tvm.runtime.tensor(array, self._device) for array in arrays]
         results = self._call("main", self._inputs + self._transformed)
         return {t.name: result.numpy() for t, result in zip(self._manifest.outputs, results, strict=True)}

@@ -26,6 +26,7 @@ from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 from modelbuild_rules.shared.devices.needs import HOST_PROBES, code_probes, equipment, runner_probes
 from modelbuild_rules.shared.devices.table import find_board, find_device
+from modelbuild_rules.shared.libraries.dims import Dim, resolved_dims
 from modelbuild_rules.tvm_library.steps import CompileArguments, RunArguments
 
 #: With these prefixes, `_open` or `_error` would replace a function of libc or of the library's own C.
@@ -58,8 +59,8 @@ class TvmLibrary(PythonRule):
     """An `onnx`, `onnx_file` or `quantize` target."""
     device: str
     """A built-in device or a `[device.NAME]` table. A list makes one target for each."""
-    dims: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
-    """The size of each dynamic dimension."""
+    dims: dict[str, Dim] = Field(default_factory=dict)
+    """The size of each dynamic dimension, or a table with its range."""
     schedules: Annotated[Dep | Source, Needs("schedules", or_path=True)] | None = None
     """A `tvm_tune` target, or a file from `modelbuild schedules export`."""
     params: Literal["embedded", "separate"] | None = None
@@ -104,7 +105,11 @@ class TvmLibrary(PythonRule):
                 "compile",
                 "modelbuild_rules.tvm_library.compiling:compile_library",
                 args=CompileArguments(
-                    device=device, dims=self.dims, params=self.params, symbol=self.symbol, link=self.link
+                    device=device,
+                    dims=resolved_dims(self.dims),
+                    params=self.params,
+                    symbol=self.symbol,
+                    link=self.link,
                 ).json(),
                 inputs=source | schedules,
                 machine=code_probes(device),
@@ -117,7 +122,7 @@ class TvmLibrary(PythonRule):
 
         library = {"library": Output("compile"), **parameters}
         on_device = partial(_step, resources=equipment(device, board))
-        run = RunArguments(device=device, dims=self.dims, board=board)
+        run = RunArguments(device=device, dims=resolved_dims(self.dims), board=board)
         check = on_device(
             "check",
             "modelbuild_rules.tvm_library.checking:check",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from modelbuild.runtime.api import Device
+from modelbuild_compiler.dims import Dims
 from modelbuild_rules.shared.checks.steps import CheckArguments
 from modelbuild_rules.shared.contracts import Arguments, Count, Measured, Results
 
@@ -11,7 +12,7 @@ from modelbuild_rules.shared.contracts import Arguments, Count, Measured, Result
 @dataclass(frozen=True, kw_only=True)
 class CompileArguments(Arguments):
     device: Device
-    dims: dict[str, int]
+    dims: Dims
     params: Literal["embedded", "separate"] | None = None
     symbol: str
     link: Literal["shared", "static"]
@@ -29,7 +30,7 @@ class RunArguments(CheckArguments):
     """For `check` and `latency`, which run the library."""
 
     device: Device
-    dims: dict[str, int]
+    dims: Dims
     #: The device's `rpc` address.
     board: str | None = None
 
@@ -38,6 +39,8 @@ class RunArguments(CheckArguments):
 class RunResults(Results):
     #: Where the library ran: `native`, `emulated`, on its `device`, or `no`.
     verified: str
+    #: For each ranged dimension, the sizes of the seeded samples.
+    sizes_checked: dict[str, list[int]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import onnx
 
 from modelbuild.api import Context, Inherited, Input, MachineError, Output
 from modelbuild.runtime.api import processor, without_torch
+from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_compiler.schedule.records import obsolete_warnings, still_generates
 from modelbuild_rules.shared.contracts import Count
@@ -235,9 +236,7 @@ def _warn_of_stand_in(tuner: _Tuner) -> None:
         )
 
 
-def _worth_keeping(
-    tuner: _Tuner, recorded: list[Entry], dims: Mapping[str, int]
-) -> tuple[Sequence[Entry], float | None]:
+def _worth_keeping(tuner: _Tuner, recorded: list[Entry], dims: Dims) -> tuple[Sequence[Entry], float | None]:
     """The entries whose records to use, and the whole model's time with the best set over that without.
 
     Kernels are timed one by one, and cannot show what they do to each other.

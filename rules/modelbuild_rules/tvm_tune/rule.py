@@ -7,6 +7,7 @@ from pydantic import Field
 
 from modelbuild.api import Dep, MetricCurves, Needs, Output, Planning, Rule, Step
 from modelbuild_rules.shared.devices.table import find_board, find_device
+from modelbuild_rules.shared.libraries.dims import Dim, resolved_dims
 from modelbuild_rules.tvm_tune.steps import SurveyArguments, measuring_step
 
 DEFAULT_TRIALS = 256
@@ -31,8 +32,8 @@ class TvmTune(Rule):
     """An `onnx`, `onnx_file` or `quantize` target."""
     device: str
     """This machine, or a `[device.NAME]` table with the `rpc` address of a board."""
-    dims: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
-    """The size of each dynamic dimension, as in the library."""
+    dims: dict[str, Dim] = Field(default_factory=dict)
+    """The size or the range of each dynamic dimension, as in the library."""
     trials: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     """How many schedules to measure for the whole model, with those of earlier runs. The default is 256."""
     seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
@@ -43,7 +44,7 @@ class TvmTune(Rule):
         args = SurveyArguments(
             device=device,
             rpc=find_board(device, planning),
-            dims=self.dims,
+            dims=resolved_dims(self.dims),
             trials=self.trials or (0 if self.seconds else DEFAULT_TRIALS),
             seconds=self.seconds or 0,
         )

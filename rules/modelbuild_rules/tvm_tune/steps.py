@@ -6,6 +6,7 @@ from typing import Any
 
 from modelbuild.api import Input, Step
 from modelbuild.runtime.api import Device
+from modelbuild_compiler.dims import Dims
 from modelbuild_rules.shared.contracts import Arguments, Count, Measured, Results
 from modelbuild_rules.shared.devices.needs import code_probes, equipment
 
@@ -19,7 +20,7 @@ class MeasuringArguments(Arguments):
 
 @dataclass(frozen=True, kw_only=True)
 class SurveyArguments(MeasuringArguments):
-    dims: dict[str, int]
+    dims: Dims
     #: The whole model's budget. 0 sets no limit.
     trials: int
     seconds: float
@@ -37,7 +38,7 @@ class SearchArguments(MeasuringArguments):
 
 @dataclass(frozen=True, kw_only=True)
 class CollectArguments(MeasuringArguments):
-    dims: dict[str, int]
+    dims: Dims
     #: The names of the steps that search.
     searches: list[str]
     #: The ids of the kernels whose records no longer apply.

@@ -1,7 +1,7 @@
 """Times a whole model with and without its records. Weights do not change its time, so it makes some up."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from modelbuild.runtime.api import without_torch
+from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_rules.shared.schedules.entries import Entry
@@ -29,7 +30,7 @@ _RATIOS = (0.9, 0.8)
 def best_records(
     graph: onnx.ModelProto,
     machine: Machine,
-    dims: Mapping[str, int],
+    dims: Dims,
     recorded: Sequence[Entry],
     stopwatch: Stopwatch,
 ) -> tuple[Sequence[Entry], float] | Failure:
@@ -49,10 +50,11 @@ def best_records(
         if isinstance(built, Failure):
             return built
         libraries.append(built)
+    sizes = {name: dim if isinstance(dim, int) else dim.typical for name, dim in dims.items()}
     inputs = []
     for value in graph.graph.input:
         kind = value.type.tensor_type
-        shape = [dim.dim_value or dims[dim.dim_param] for dim in kind.shape.dim]
+        shape = [dim.dim_value or sizes[dim.dim_param] for dim in kind.shape.dim]
         inputs.append(_harmless(shape, kind.elem_type, 1))
     weights = filter(is_parameter, graph.graph.initializer)
     parameters = [_harmless(list(t.dims), t.data_type, 1 / math.prod(t.dims[1:])) for t in weights]

@@ -21,7 +21,13 @@ def endless():
         yield {"x": buffer}
 
 def ragged():
-    return [{"x": np.zeros(size)} for size in (2, 3)]
+    return [{"x": np.arange(size), "labels": size} for size in (2, 0, 3)]
+
+def listed():
+    return {"x": [[0, 1], [], [0, 1, 2]], "labels": [2, 0, 3]}
+
+def ranks():
+    return [{"x": np.zeros(shape)} for shape in (2, (2, 3))]
 
 def failing():
     return {}["missing"]
@@ -54,6 +60,13 @@ def built(tmp_path_factory):
     images = {"input": "x", "size": [2, 3], "mean": [0.2], "std": [0.5, 0.5, 0.25]}
     project.add("pets", "dataset", path="pets", images=images)
     project.add("unsized", "dataset", path="pets")
+    project.add("raw", "dataset", path="pets", images={"raw": True})
+    project.add(
+        "uncut", "dataset", path="pets", images={"resize": 2, "crop": False, "interpolation": "bicubic"}
+    )
+    members = {f"x[{n}]": np.arange(size) for n, size in enumerate((2, 0, 3))}
+    project.add_dataset("members", **members, labels=[2, 0, 3])
+    project.add_dataset("gap", **{"x[0]": x[0], "x[2]": x[1]})
     for digit in (2, 10):
         add_image(project, f"digits/{digit}/0.png", 255)
     project.add("digits", "dataset", path="digits")
@@ -64,7 +77,7 @@ def built(tmp_path_factory):
     project.write("start.txt", "1 2")
     project.add("whole", "dataset", loader="load.py:whole", args={"count": 3})
     project.add("endless", "dataset", loader="load.py:endless", limit=2)
-    for name in ("ragged", "failing"):
+    for name in ("ragged", "listed", "ranks", "failing"):
         project.add(name, "dataset", loader=f"load.py:{name}")
     return project.make()
 
@@ -89,6 +102,21 @@ def test_images_are_resized_normalized_and_labelled_by_folder(built):
     assert (digits["arr_0"].shape, digits["labels"].tolist()) == ((2, 1, 4, 6), [10, 2])
 
 
+def test_samples_may_differ_in_shape_however_they_are_given(built):
+    assert (
+        built.report("ragged")["files"] == built.report("listed")["files"] == built.report("members")["files"]
+    )
+    assert built.metrics("ragged")["arrays"] == {"labels": "int64[3]", "x": "int64[3, 0-3]"}
+    assert samples(built, "ragged")["x[2]"].tolist() == [0, 1, 2]
+
+
+def test_images_keep_their_own_sizes_and_pixels(built):
+    assert built.metrics("unsized")["arrays"]["arr_0"] == "float32[2, 3, 4-9, 6-12]"
+    assert built.metrics("uncut")["arrays"]["arr_0"] == "float32[2, 3, 2, 2-3]"
+    assert built.metrics("raw")["arrays"]["arr_0"] == "uint8[2, 4-9, 6-12, 3]"
+    assert samples(built, "raw")["arr_0[1]"][0, 0].tolist() == [255, 0, 51]
+
+
 @pytest.mark.parametrize(
     ("name", "phrase"),
     [
@@ -96,9 +124,9 @@ def test_images_are_resized_normalized_and_labelled_by_folder(built):
         ("holed", "NaN or infinity, first in sample 7"),
         ("pickled", "not an .npz file of numeric arrays"),
         ("cut", "not a whole .npz file"),
-        ("unsized", "size = [HEIGHT, WIDTH]"),
+        ("gap", "holds 'x[2]', but not 'x[1]'"),
         ("scrap", "0.png cannot be read as an image"),
-        ("ragged", "sample 1 of load.py:ragged"),
+        ("ranks", "sample 1 of load.py:ranks"),
         ("failing", "in failing"),
     ],
 )

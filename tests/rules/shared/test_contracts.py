@@ -49,6 +49,7 @@ def test_every_public_name_of_the_runtime_loads(name):
 
 
 def test_probes_import_nothing_heavy():
-    script = "import sys; from modelbuild_rules.shared.devices import probes as p; p.host(); p.runner('wasm32-wasi')"
+    script = "import sys; from modelbuild_rules.shared.devices import probes as p; p.host()"
+    script += "; p.runner('wasm32-wasi')"
     loaded = subprocess.check_output([sys.executable, "-c", f"{script}; print(*sys.modules)"], text=True)
     assert not {"numpy", "pydantic", "tvm_ffi", "dataclasses"} & set(loaded.split())

@@ -28,7 +28,24 @@ struct MB_NAME(model) {
   const void *mapped;
   size_t mapped_bytes;
   const void *bases[MB_BASES];
+  /* Those of the dimensions, which are -1 until they are set, and then those of the counts. */
+  int64_t sizes[MB_SYMBOLS + 1];
+  /* The shapes of the inputs and the outputs, one after another, if any varies. */
+  int64_t extents[MB_EXTENTS + 1];
 };
+
+static const int64_t *mb_shape(const MB_NAME(model) * model, int tensor) {
+  if (!MB_SYMBOLS) return mb_tensors[tensor].shape;
+  const int64_t *shape = model->extents;
+  for (int i = 0; i < tensor; i++) shape += mb_tensors[i].rank;
+  return shape;
+}
+
+static int mb_has_sizes(const MB_NAME(model) * model) {
+  for (int dim = 0; dim < MB_CODE(NUM_DIMS); dim++)
+    if (model->sizes[dim] < 0) return 0;
+  return 1;
+}
 
 #if MB_SEPARATE
 /* Folds and packs the parameters. Those that need neither are used where they lie. */
@@ -62,6 +79,9 @@ static int mb_start(MB_NAME(model) * model, const MB_NAME(options) * options) {
   void *arena = options->arena;
   if (!arena && !(arena = model->own_arena = malloc(MB_CODE(ARENA_BYTES)))) return MB_CODE(ERROR_MEMORY);
   model->bases[MB_IMAGE] = mb_image;
+  model->bases[MB_SIZES] = model->sizes;
+  for (int dim = 0; dim < MB_CODE(NUM_DIMS); dim++) model->sizes[dim] = -1;
+  if (mb_has_sizes(model)) mb_shapes(model->sizes, 0, model->extents);
   model->bases[MB_ARENA] = arena = mb_aligned(arena, MB_LINE);
 
   int threads = !mb_run_entry.parallel ? 1 : options->threads ? options->threads : mb_usable_cores();
@@ -105,13 +125,18 @@ MB_PUBLIC int MB_NAME(open)(MB_NAME(model) * *model, const MB_NAME(options) * op
 }
 
 /* `buffers` are the inputs, then the outputs, as `mb_tensors` are. */
-static int mb_check_buffers(const void *const *buffers) {
+static int mb_check_buffers(MB_NAME(model) * model, const void *const *buffers) {
+  if (!mb_has_sizes(model)) return MB_CODE(ERROR_DIM);
+  mb_shapes(model->sizes, 0, model->extents);
+  size_t lengths[MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS)];
   for (int i = 0; i < MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS); i++) {
-    size_t bytes = mb_tensors[i].bytes;
+    size_t bytes = mb_alignments[i];
+    for (size_t axis = 0; axis < mb_tensors[i].rank; axis++) bytes *= (size_t)mb_shape(model, i)[axis];
+    lengths[i] = bytes;
     if (bytes && !buffers[i]) return MB_CODE(ERROR_NULL);
     if (bytes && (uintptr_t)buffers[i] % mb_alignments[i]) return MB_CODE(ERROR_ALIGNMENT);
     for (int j = 0; j < i && i >= MB_CODE(NUM_INPUTS); j++)
-      if (mb_overlap(buffers[i], bytes, buffers[j], mb_tensors[j].bytes)) return MB_CODE(ERROR_OVERLAP);
+      if (mb_overlap(buffers[i], bytes, buffers[j], lengths[j])) return MB_CODE(ERROR_OVERLAP);
   }
   return 0;
 }
@@ -122,13 +147,32 @@ MB_PUBLIC int MB_NAME(run)(MB_NAME(model) * model, const void *const *inputs, vo
   if (atomic_exchange(&model->user, process) == process) return MB_CODE(ERROR_BUSY);
   for (int i = 0; i < MB_CODE(NUM_INPUTS); i++) model->bases[MB_INPUTS + i] = inputs[i];
   for (int i = 0; i < MB_CODE(NUM_OUTPUTS); i++) model->bases[MB_OUTPUTS + i] = outputs[i];
-  int code = mb_check_buffers(model->bases + MB_INPUTS);
+  int code = mb_check_buffers(model, model->bases + MB_INPUTS);
   if (!code) {
     mb_pool_start(&model->pool, process);
-    mb_execute(&mb_run_entry, model->bases, &model->pool.team);
+    if (mb_execute(&mb_run_entry, model->bases, &model->pool.team)) mb_shapes(model->sizes, 1, model->extents);
+    else code = MB_CODE(ERROR_CAPACITY);
   }
   atomic_store(&model->user, 0);
   return code;
+}
+
+MB_PUBLIC int MB_NAME(set_dim)(MB_NAME(model) * model, int dim, int64_t size) {
+  if (!model) return MB_CODE(ERROR_NULL);
+  if (dim < 0 || dim >= MB_CODE(NUM_DIMS)) return MB_CODE(ERROR_DIM);
+  unsigned process = mb_process();
+  if (atomic_exchange(&model->user, process) == process) return MB_CODE(ERROR_BUSY);
+  /* A size that is refused unsets the last, or a caller who missed the error would run with that. */
+  int code = mb_is_in(&mb_ranges[dim], size) ? 0 : MB_CODE(ERROR_DIM);
+  model->sizes[dim] = code ? -1 : size;
+  if (mb_has_sizes(model)) mb_shapes(model->sizes, 0, model->extents);
+  atomic_store(&model->user, 0);
+  return code;
+}
+
+MB_PUBLIC const int64_t *MB_NAME(output_shape)(const MB_NAME(model) * model, int position) {
+  if (!model || position < 0 || position >= MB_CODE(NUM_OUTPUTS) || !mb_has_sizes(model)) return NULL;
+  return mb_shape(model, MB_CODE(NUM_INPUTS) + position);
 }
 
 MB_PUBLIC const MB_NAME(tensor) * MB_NAME(input)(int position) {
@@ -156,6 +200,8 @@ MB_PUBLIC const char *MB_NAME(error)(int code) {
   case MB_CODE(ERROR_ALIGNMENT): return "a buffer is not aligned for its element type";
   case MB_CODE(ERROR_OVERLAP): return "an output overlaps an input or another output";
   case MB_CODE(ERROR_BUSY): return "another thread is running this instance; open one for each thread";
+  case MB_CODE(ERROR_DIM): return "a dimension is unknown, has not been set, or has a size outside its range";
+  case MB_CODE(ERROR_CAPACITY): return "a result has more elements than the max in `dims` allows";
   default: return "this is not one of the model's error codes";
   }
 }

@@ -106,9 +106,9 @@ static void mb_call(mb_pool *pool, int state) {
   mb_wake_all(&pool->monitor);
 }
 
-static void mb_pool_share(mb_team *team, mb_task *task, const uint64_t *captured, size_t count) {
+static void mb_pool_share(mb_team *team, mb_task *task, const uint64_t *captured, size_t count, int wanted) {
   mb_pool *pool = (mb_pool *)team;
-  if (pool->started < 2) {
+  if (pool->started < 2 || !wanted) {
     task(captured, 0, (int64_t)count, pool->workers->scratch);
     return;
   }

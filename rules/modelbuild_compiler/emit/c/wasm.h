@@ -9,7 +9,8 @@ typedef struct {
   void *scratch;
 } mb_pool;
 
-static void mb_pool_share(mb_team *team, mb_task *task, const uint64_t *captured, size_t count) {
+static void mb_pool_share(mb_team *team, mb_task *task, const uint64_t *captured, size_t count, int wanted) {
+  (void)wanted;
   task(captured, 0, count, ((mb_pool *)team)->scratch);
 }
 

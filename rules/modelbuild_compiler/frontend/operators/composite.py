@@ -119,8 +119,7 @@ def _cumulative_sum(node: Node) -> Expr:
     axis = int(node.scalar(1)) % len(shape(node[0]))
 
     def directed(x: Expr) -> Expr:
-        flipped = relax.op.strided_slice(x, [axis], [-1], [-shape(node[0])[axis] - 1], [-1])
-        return node.emit(flipped if node.get("reverse") else x)
+        return node.emit(relax.op.flip(x, axis) if node.get("reverse") else x)
 
     sums = node.builder.emit_te(topi.cumsum, directed(node[0]), axis, exclusive=bool(node.get("exclusive")))
     return directed(sums)

@@ -1,12 +1,14 @@
 """Convolutions and pools, with every way to ask for padding resolved to amounts."""
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 
+import numpy as np
 from tvm import relax
 
 from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.frontend.node import Expr, Node, converts, shape
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, filled, shape
+from modelbuild_compiler.sizes import Extent, larger, varies
 
 
 def _geometry(node: Node, kernel: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
@@ -26,15 +28,27 @@ def _pads(node: Node, sizes: Sequence[int], strides: Sequence[int], spans: Seque
     mode = node.get("auto_pad", "NOTSET")
     if mode.startswith("SAME"):
         totals = [
-            max(0, (n - 1) // s * s + span - n) for n, s, span in zip(sizes, strides, spans, strict=True)
+            larger(0, (n - 1) // s * s + span - n) for n, s, span in zip(sizes, strides, spans, strict=True)
         ]
         return _halved(totals, mode == "SAME_UPPER")
     return (mode != "VALID" and node.get("pads")) or [0] * 2 * len(sizes)
 
 
+def _padded(node: Node, x: Expr, pads: Sequence[Extent], fill: float) -> Expr:
+    """Relax's attributes take only numbers, so padding that varies is stored."""
+    for axis, amounts in enumerate(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True), 2):
+        before, after = (
+            filled([*shape(x)[:axis], n, *shape(x)[axis + 1 :]], fill, dtype(x)) for n in amounts
+        )
+        x = node.emit(relax.op.concat([before, x, after], axis))
+    return x
+
+
 def convolve(node: Node, x: Expr, w: Expr) -> Expr:
     strides, dilations, spans = _geometry(node, shape(w)[2:])
     pads = _pads(node, shape(x)[2:], strides, spans)
+    if varies(*pads):
+        x, pads = _padded(node, x, pads, 0), [0] * len(pads)
     return node.emit(
         getattr(relax.op.nn, f"conv{len(spans)}d")(x, w, strides, pads, dilations, node.get("group", 1))
     )
@@ -81,8 +95,16 @@ def _pool(node: Node) -> Expr:
     operator = getattr(
         relax.op.nn, f"{'max' if node.proto.op_type == 'MaxPool' else 'avg'}_pool{len(kernel)}d"
     )
+    x = node[0]
+    if varies(*pads):
+        lowest = -inf if "float" in dtype(x) else np.iinfo(dtype(x)).min
+        x = _padded(node, x, pads, lowest if node.proto.op_type == "MaxPool" else 0)
+        if node.proto.op_type == "MaxPool" or node.get("count_include_pad"):
+            return operator(x, kernel, strides, 0, dilations)
+        inside = _padded(node, node.emit(filled([1, 1, *shape(node[0])[2:]], 1, dtype(x))), pads, 0)
+        return operator(x, kernel, strides, 0, dilations) / operator(inside, kernel, strides, 0, dilations)
     return operator(
-        node[0],
+        x,
         kernel,
         strides,
         pads,

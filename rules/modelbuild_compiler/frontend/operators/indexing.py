@@ -6,12 +6,17 @@ import numpy as np
 from tvm import relax
 
 from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
+from modelbuild_compiler.frontend.extents import sliced
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, numbered, shape, tensor
+from modelbuild_compiler.frontend.operators import counted
+from modelbuild_compiler.frontend.operators.ranged import part
 
 
 @converts("Slice")
 def _slice(node: Node) -> list[Expr]:
     """As in Python, except that going backwards, a start before the first element is the first element."""
+    if not (node.is_known(1) and node.is_known(2)):
+        return _computed_slice(node)
     x, sizes = node.inputs[0], shape(node.inputs[0])
     starts, stops = node.known(1, node.get("starts")), node.known(2, node.get("ends"))
     axes, steps = node.known(3, node.get("axes", range(len(starts)))), node.known(4, [1] * len(starts))
@@ -28,9 +33,28 @@ def _slice(node: Node) -> list[Expr]:
     return [x]
 
 
+def _computed_slice(node: Node) -> list[Expr]:
+    x, (count,) = node[0], shape(node[1])
+    axes, steps = node.known(3, range(count)), node.known(4, [1] * count)
+    if min(steps) < 1:
+        raise CompileError("it goes backwards, so its ends must not depend on the model's inputs")
+    for number, (axis, step) in enumerate(zip(axes, steps, strict=True)):
+        size = shape(x)[axis]
+        start, stop = (counted.slice_bound(node, position, number, size) for position in (1, 2))
+        x = node.emit(part(x, axis % len(shape(x)), *sliced(size, start, stop, step), step))
+    return [x]
+
+
+@converts("Range")
+def _range(node: Node) -> Expr:
+    return None if all(map(node.is_known, range(3))) else counted.computed_range(node)
+
+
 @converts("TopK")
 def _top_k(node: Node) -> Expr:
     """Sorted results serve where any order would."""
+    if node.has(1) and not isinstance(node.inputs[1], np.ndarray):
+        return counted.top_k(node)
     count, sizes, axis = node.scalar(1, node.get("k")), list(shape(node[0])), node.get("axis", -1)
     if not count:
         sizes[axis] = 0
@@ -59,13 +83,10 @@ def _gather_elements(node: Node) -> Expr:
 def _gather_nd(node: Node) -> Expr:
     """One look-up in the tensor, with its batch axes and those that are indexed merged into one."""
     sizes, (*places, depth), batch = shape(node[0]), shape(node[1]), node.get("batch_dims", 0)
-    starts = np.arange(prod(sizes[:batch]), dtype="int64").reshape(
-        [*sizes[:batch], *[1] * (len(places) - batch)]
-    )
-    flat = relax.const(starts, "int64")
+    flat = numbered([*sizes[:batch], *[1] * (len(places) - batch)])
     for position, size in enumerate(sizes[batch : batch + depth]):
         index = _from_start(relax.op.take(node[1], relax.const(position, "int64"), -1), size)
-        flat = relax.op.add(relax.op.multiply(flat, relax.const(size, "int64")), index)
+        flat = relax.op.add(relax.op.multiply(flat, tensor(size)), index)
     merged = relax.op.reshape(node[0], [prod(sizes[: batch + depth]), *sizes[batch + depth :]])
     return relax.op.take(merged, flat, 0)
 
@@ -109,15 +130,10 @@ def _update(node: Node) -> str:
 
 def _from_start(indices: Expr, sizes: int | tuple[int, ...]) -> Expr:
     """Negative indices count from the end. Those out of range are clamped, and cannot crash a library."""
-    indices, zero, extents = (
-        relax.op.astype(indices, "int64"),
-        relax.const(0, "int64"),
-        np.array(sizes, "int64"),
-    )
-    wrapped = relax.op.where(
-        relax.op.less(indices, zero), relax.op.add(indices, relax.const(extents, "int64")), indices
-    )
-    return relax.op.minimum(relax.op.maximum(wrapped, zero), relax.const(np.array(extents - 1), "int64"))
+    indices, zero = relax.op.astype(indices, "int64"), tensor(0)
+    wrapped = relax.op.where(relax.op.less(indices, zero), relax.op.add(indices, tensor(sizes)), indices)
+    lasts = [size - 1 for size in sizes] if isinstance(sizes, tuple) else sizes - 1
+    return relax.op.minimum(relax.op.maximum(wrapped, zero), tensor(lasts))
 
 
 @converts("OneHot")
@@ -136,9 +152,7 @@ def _one_hot(node: Node) -> Expr:
 @converts("ReverseSequence")
 def _reverse_sequence(node: Node) -> Expr:
     sizes, axis = shape(node[0]), node.get("time_axis", 0)
-    times = relax.const(
-        np.arange(sizes[axis], dtype="int64").reshape(-1, *[1] * (len(sizes) - 1 - axis)), "int64"
-    )
+    times = numbered([sizes[axis], *[1] * (len(sizes) - 1 - axis)])
     lengths = relax.op.reshape(node[1], [-1, *[1] * (len(sizes) - 2 + axis)])
     sources = relax.op.where(relax.op.less(times, lengths), lengths - times - relax.const(1, "int64"), times)
     return relax.op.gather_elements(

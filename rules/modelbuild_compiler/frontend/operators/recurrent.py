@@ -2,11 +2,12 @@
 
 import json
 
-import numpy as np
 from tvm import relax
 
 from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, filled, numbered, shape
+from modelbuild_compiler.sizes import varies
+from modelbuild_compiler.validity import require
 
 #: The external function that stands for the loop. See `lowering.recurrent`.
 RECURRENCE = "modelbuild.recurrence"
@@ -33,15 +34,18 @@ def _run(node: Node, number: int, backward: bool) -> tuple[Expr, Expr]:
     x, width = node.emit(relax.op.permute_dims(node[0], swap)), shape(node[2])[1]
     (steps, batch, _), hidden = shape(x), shape(node[2])[2]
 
+    if varies(steps):
+        require(steps - 1, "it is given no steps")
+
     def optional(position: int, *sizes: int) -> Expr:
         if not node.has(position):
-            return relax.const(np.zeros(sizes, dtype(x)), dtype(x))
+            return filled(sizes, 0, dtype(x))
         return _at(relax.op.permute_dims(node[position], swap) if len(sizes) > 1 else node[position], number)
 
     initial = [relax.op.expand_dims(optional(n, batch, hidden), 0) for n in (5, 6)[: 1 + (kind == "LSTM")]]
-    active = relax.const(np.ones((steps, batch, 1), "bool"), "bool")
+    active = filled((steps, batch, 1), 1, "bool")
     if node.has(4):
-        times = relax.const(np.arange(steps, dtype="int32").reshape(-1, 1, 1), "int32")
+        times = numbered([steps, 1, 1], "int32")
         active = relax.op.less(times, relax.op.reshape(node[4], [batch, 1]))
     cell = {"kind": kind, "backward": backward, "activations": _activations(node, number)}
     cell |= {name: node.get(name) for name in ("clip", "input_forget", "linear_before_reset")}
@@ -57,7 +61,7 @@ def _run(node: Node, number: int, backward: bool) -> tuple[Expr, Expr]:
     call = relax.call_dps_packed(f"{RECURRENCE} {json.dumps(cell)}", list(map(node.emit, arguments)), result)
     history = node.emit(call)
     outputs = relax.op.where(active, _at(history, 0, axis=1), relax.const(0, dtype(x)))
-    return outputs, _at(history, 0 if backward else steps - 1)
+    return outputs, _at(history, 0 if backward else -1)
 
 
 def _activations(node: Node, number: int) -> list[tuple[str, float, float]]:

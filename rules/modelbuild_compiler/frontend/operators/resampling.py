@@ -52,7 +52,7 @@ def _resize(node: Node) -> Expr:
     scales = scales or [count / sizes[axis] for axis, count in zip(axes, counts, strict=True)]
     for axis, count, scale in reversed(list(zip(axes, counts, scales, strict=True))):
         if count != sizes[axis] or scale != 1:
-            x = _resample(node, x, axis, sizes, _centres(node, sizes[axis], count, scale), scale)
+            x = resize_axis(node, x, axis, sizes, count, scale)
     return x
 
 
@@ -74,9 +74,8 @@ def _centres(node: Node, size: int, count: int, factor: float) -> np.ndarray:
     return (results + 0.5) / scale - 0.5 + shift
 
 
-def _resample(
-    node: Node, x: Expr, axis: int, sizes: tuple[int, ...], centres: np.ndarray, scale: float
-) -> Expr:
+def resize_axis(node: Node, x: Expr, axis: int, sizes: tuple[int, ...], count: int, scale: float) -> Expr:
+    centres = _centres(node, sizes[axis], count, scale)
     mode, last = node.get("mode", "nearest"), sizes[axis] - 1
     if mode == "nearest":
         rounding = _ROUNDINGS[node.get("nearest_mode", "round_prefer_floor" if node.opset > 10 else "floor")]

@@ -110,7 +110,7 @@ int main(int argc, char **argv) {
   void *inputs[LENGTH(golden_inputs)] = {0}, *outputs[LENGTH(golden_outputs)] = {0};
   for (int i = 0; golden_inputs[i].name; i++) inputs[i] = read_golden("input", i, golden_inputs[i].bytes);
   for (int i = 0; golden_outputs[i].name; i++) {
-    outputs[i] = malloc(golden_outputs[i].bytes + 1);
+    outputs[i] = malloc(golden_outputs[i].room + 1);
     require(outputs[i] != NULL, "", "there is not enough memory");
   }
   const char *problem = run_golden((const void *const *)inputs, outputs);

@@ -50,7 +50,7 @@ for (const [name, checksum] of Object.entries(expected.sha256))
   if (createHash("sha256").update(read(name)).digest("hex") !== checksum) fail(`${name} is damaged or was replaced`);
 
 const model = await load();
-const outputs = model.run(Object.fromEntries(model.inputs.map((t, n) => [t.name, golden("input", n, t)])));
+const outputs = model.run(Object.fromEntries(model.inputs.map((t, n) => [t.name, golden("input", n, t)])), expected.dims);
 const verdicts = model.outputs.map((t, n) => matches(t, outputs[t.name], golden("output", n, t)));
 if (verdicts.includes(false)) fail("the outputs are not the golden ones");
 console.log("self-test passed");

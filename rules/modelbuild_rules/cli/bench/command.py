@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from modelbuild.api import Dep, Session, Step, UsageError, UserCode
 from modelbuild_rules.cli.bench.steps import BenchArguments, BenchOptions, BenchResults
+from modelbuild_rules.cli.data import dataset_label
 from modelbuild_rules.shared.contracts import from_json, to_json
 
 _TITLES = {"modelbuild": "this library", "onnxruntime": "ONNX Runtime", "pytorch": "PyTorch (fp32)"}
@@ -20,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("label", help="a tvm_library, onnx, onnx_file or quantize target")
     parser.add_argument("--threads", type=int, metavar="N", help="for every runtime (default: the cores)")
     parser.add_argument("--seconds", type=float, default=5, metavar="S", help="how long to time (default: 5)")
-    parser.add_argument("--input", type=Path, metavar="X.npz", help="samples to use in place of seeded ones")
+    parser.add_argument(
+        "--dim", action="append", default=[], metavar="NAME=SIZE", help="the size of a dynamic dimension"
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--input", type=Path, metavar="X.npz", help="samples to use in place of seeded ones")
+    source.add_argument("--data", metavar="LABEL", help="a dataset target, whose samples are timed in turn")
     parser.add_argument("--no-pytorch", action="store_true", help="leave PyTorch out")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
@@ -45,11 +52,15 @@ def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
     is_library = target.rule == "tvm_library"
     model = _model_of(target, session) if is_library else target
     inputs = {"model": Dep(model.label), **({"library": Dep(target.label)} if is_library else {})}
+    if args.data:
+        inputs["data"] = Dep(dataset_label(args.data, session))
+    compiling: dict[str, Any] = next((plan["args"] for plan in target.steps if plan["name"] == "compile"), {})
     options = BenchOptions(
         threads=args.threads,
         seconds=args.seconds,
         input=args.input and str(args.input.absolute()),
-        dims=target.attributes.get("dims", {}),
+        dims=(compiling if is_library else target.attributes).get("dims", {}),
+        sizes=dict(map(_size, args.dim)),
     )
     function = "modelbuild_rules.cli.bench.runtimes:compare"
     step = Step(
@@ -82,6 +93,12 @@ def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
     )
 
 
+def _size(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,9})\s*", text)):
+        raise UsageError(f"--dim takes NAME=SIZE, such as sequence=24, not '{text}'")
+    return match[1], int(match[2])
+
+
 def _model_of(target: Any, session: Session) -> Any:
     sources = (plan.get("inputs", {}).get("model") for plan in target.steps)
     return session.describe(next(source[1] for source in sources if source and source[0] == "dep"))
@@ -90,6 +107,8 @@ def _model_of(target: Any, session: Session) -> Any:
 def table(label: str, results: BenchResults) -> str:
     """The figures for people, with a verdict."""
     shapes = ", ".join(f"{name} {shape}" for name, shape in results.inputs.items())
+    if results.inferences:
+        shapes = f"the mean of {results.inferences:,} inferences, whose median is {shapes}"
     threads = f"{results.threads} thread{'s' * (results.threads > 1)}"
     rows = [("", "median ms", "90% ms", "ratio", "size MB", "peak MB")]
     for name, found in results.runtimes.items():

@@ -32,66 +32,71 @@ def compare(context: Context) -> None:
     (prepared,) = isolated([partial(_prepare, context)], 3600)
     if isinstance(prepared, Failure):
         raise UsageError(prepared.reason)
-    feed, dims, onnx_bytes = prepared
+    feeds, dims, onnx_bytes = prepared
 
     loaders: dict[str, Loader] = {}
     sizes = {"onnxruntime": onnx_bytes}
     if manifest:
-        loaders["modelbuild"] = partial(_library, context.input("library"), feed, threads)
+        loaders["modelbuild"] = partial(_library, context.input("library"), feeds, threads)
         weighed = manifest.weighed_files
         sizes["modelbuild"] = sum((context.input("library") / name).stat().st_size for name in weighed)
-    loaders["onnxruntime"] = partial(_onnx_runtime, context.input("model"), feed, dims, threads)
+    loaders["onnxruntime"] = partial(_onnx_runtime, context.input("model"), feeds, dims, threads)
     if context.has_input("weights"):
-        loaders["pytorch"] = partial(_pytorch, context, feed, threads)
+        loaders["pytorch"] = partial(_pytorch, context, feeds, threads)
         sizes["pytorch"] = (context.input("weights") / "weights.safetensors").stat().st_size
 
     timings = take_turns(loaders, options.seconds)
-    runtimes = {name: _figures(t, timings["onnxruntime"], sizes[name]) for name, t in timings.items()}
-    shapes = {name: list(array.shape) for name, array in feed.items()}
-    BenchResults(threads=threads, inputs=shapes, runtimes=runtimes).report(context)
+    baseline = timings["onnxruntime"]
+    runtimes = {name: _figures(t, baseline, sizes[name], len(feeds)) for name, t in timings.items()}
+    median = sorted(feeds, key=lambda feed: sum(array.size for array in feed.values()))[len(feeds) // 2]
+    BenchResults(
+        threads=threads,
+        inputs={name: list(array.shape) for name, array in median.items()},
+        inferences=len(feeds) if context.has_input("data") else None,
+        runtimes=runtimes,
+    ).report(context)
 
 
-def _figures(timing: Timing, baseline: Timing, size: int) -> RuntimeFigures:
-    times = [seconds for turn in timing.rounds for seconds in turn]
+def _figures(timing: Timing, baseline: Timing, size: int, inferences: int) -> RuntimeFigures:
+    times = [seconds / inferences for turn in timing.rounds for seconds in turn]
     pairs = zip(timing.rounds, baseline.rounds, strict=True)
     return RuntimeFigures(
         latency_ms=round(statistics.median(times) * 1000, 5),
         p90_ms=round(float(np.percentile(times, 90)) * 1000, 5),
         # Round by round, which cancels whatever slowed the whole machine for a while.
         ratio=round(statistics.median(statistics.median(a) / statistics.median(b) for a, b in pairs), 3),
-        runs=len(times),
+        runs=len(times) * inferences,
         size_bytes=size,
         peak_memory_bytes=timing.peak_bytes,
     )
 
 
-def _prepare(context: Context) -> tuple[Feed, dict[str, int], int]:
-    """The feed, the sizes that it gives to dynamic dimensions, and the ONNX model's bytes."""
-    from modelbuild_rules.shared.checks.samples import dataset_samples, read_arrays, seeded_samples
-    from modelbuild_rules.shared.checks.signature import signature_of
-    from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
+def _prepare(context: Context) -> tuple[list[Feed], dict[str, int], int]:
+    """The feeds, the dynamic dimensions that have one size, and the ONNX model's bytes."""
+    from modelbuild_rules.cli.bench.feeds import feeds_to_time
+    from modelbuild_rules.shared.graphs.files import size_on_disk
 
-    options, folder = BenchArguments.of(context).bench, context.input("model")
-    signature = signature_of(OnnxModel.read(folder).proto)
-    batches = {dim: 1 for spec in signature.inputs for dim in spec.shape[:1] if isinstance(dim, str)}
-    bound = signature.bind(batches | options.dims)
-    if options.input:
-        feed = dataset_samples(read_arrays(Path(options.input)), bound, "--input").feeds[0]
-    else:
-        feed = seeded_samples(bound, limit=1).feeds[0]
-    sizes = (
-        pair for spec in signature.inputs for pair in zip(spec.shape, feed[spec.name].shape, strict=True)
-    )
-    return feed, {dim: size for dim, size in sizes if isinstance(dim, str)}, size_on_disk(folder)
+    return *feeds_to_time(context), size_on_disk(context.input("model"))
 
 
-def _library(folder: Path, feed: Feed, threads: int) -> Callable[[], object]:
+def _in_turn(calls: list[Callable[[], object]]) -> Callable[[], object]:
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    return calls[0] if len(calls) == 1 else run_all
+
+
+def _library(folder: Path, feeds: list[Feed], threads: int) -> Callable[[], object]:
     from modelbuild_rules.shared.libraries.loading import load_here
 
-    return partial(load_here(folder, threads), **feed)
+    model = load_here(folder, threads)
+    return _in_turn([partial(model, **feed) for feed in feeds])
 
 
-def _onnx_runtime(folder: Path, feed: Feed, dims: dict[str, int], threads: int) -> Callable[[], object]:
+def _onnx_runtime(
+    folder: Path, feeds: list[Feed], dims: dict[str, int], threads: int
+) -> Callable[[], object]:
     """With all its optimizations, and the same knowledge of shapes as a library has."""
     import onnxruntime
 
@@ -101,10 +106,10 @@ def _onnx_runtime(folder: Path, feed: Feed, dims: dict[str, int], threads: int) 
     for name, size in dims.items():
         options.add_free_dimension_override_by_name(name, size)
     session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
-    return partial(session.run, None, feed)
+    return _in_turn([partial(session.run, None, feed) for feed in feeds])
 
 
-def _pytorch(context: Context, feed: Feed, threads: int) -> Callable[[], object]:
+def _pytorch(context: Context, feeds: list[Feed], threads: int) -> Callable[[], object]:
     import torch
 
     from modelbuild_rules.onnx.construct import construct
@@ -113,4 +118,4 @@ def _pytorch(context: Context, feed: Feed, threads: int) -> Callable[[], object]
     torch.set_grad_enabled(False)
     torch.compiler.set_stance("force_eager")
     model, _ = construct(context)
-    return partial(model.forward, *model.tensors(feed))
+    return _in_turn([partial(model.forward, *model.tensors(feed)) for feed in feeds])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from modelbuild_compiler.dims import Dims
 from modelbuild_rules.shared.contracts import Arguments, Measured, Results
 
 
@@ -11,7 +12,9 @@ class BenchOptions:
     seconds: float
     #: The path of an `.npz` file.
     input: str | None = None
-    dims: dict[str, int]
+    #: The target's own, and the sizes that `--dim` gives.
+    dims: Dims
+    sizes: dict[str, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,5 +38,8 @@ class RuntimeFigures:
 @dataclass(frozen=True, kw_only=True)
 class BenchResults(Results):
     threads: int
+    #: The shapes of the first feed, or of the one of median size among a dataset's.
     inputs: dict[str, list[int]]
+    #: With `--data`: how many inferences one pass over the dataset takes.
+    inferences: int | None = None
     runtimes: Measured[dict[str, RuntimeFigures]]

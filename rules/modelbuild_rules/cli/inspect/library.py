@@ -1,6 +1,5 @@
 """A built library, from its manifest. Loading the library itself would run its code."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ def describe(path: Path) -> dict[str, Any]:
             f"{path} is not the {manifest.library_file} that the manifest beside it describes: it has "
             f"{path.stat().st_size:,} bytes, not {manifest.library_bytes:,}. Build it again."
         )
-    facts = asdict(manifest)
+    facts = manifest.json()
     tables = {name: facts.pop(name) for name in ("inputs", "outputs", "parameters", "constants")}
     problems = [f"{name} is missing" for name in manifest.files if not (folder / name).is_file()]
     return {**facts, "problems": problems, **tables}

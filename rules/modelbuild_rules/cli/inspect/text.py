@@ -1,6 +1,7 @@
 """Lays a description out as indented lines and tables. What a file says never reaches the terminal raw."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 _ROWS = 30
@@ -28,9 +29,9 @@ def lines(facts: Mapping[str, Any], everything: bool, indent: str = "") -> Itera
 
 def _table(rows: Sequence[Any]) -> Iterator[str]:
     cells = [[_cell(item) for item in (row.values() if isinstance(row, Mapping) else [row])] for row in rows]
-    widths = [min(_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
+    widths = [min(_WIDTH, max(map(len, column))) for column in zip_longest(*cells, fillvalue="")]
     for row in cells:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()
 
 
 def _cell(value: Any) -> str:

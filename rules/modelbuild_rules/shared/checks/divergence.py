@@ -105,7 +105,7 @@ def _returning(model: OnnxModel, values: Feed) -> onnx.ModelProto:
     del proto.graph.output[:]
     for name, array in values.items():
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        proto.graph.output.append(helper.make_tensor_value_info(name, kind, array.shape))
+        proto.graph.output.append(helper.make_tensor_value_info(name, kind, [None] * array.ndim))
     walk.prune(proto.graph)
     onnx.load_external_data_for_model(proto, str(model.folder))
     return proto

@@ -3,7 +3,7 @@
 Nothing says that a model is meant for them, so each counts only where the reference gives a finite answer.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,8 @@ class EdgeCase:
     feed: Feed
     #: Whether it is bound to overflow any type narrower than float32.
     is_huge: bool = False
+    #: Set if only its sizes are unusual, and not its values.
+    dims: Mapping[str, int] | None = None
 
 
 #: An edge case, and the reference's results for it.
@@ -43,9 +45,11 @@ def edge_cases(graph: onnx.GraphProto, signature: Signature) -> list[EdgeCase]:
     for spec in signature.inputs:
         shape = usual[spec.name].shape
         if spec.dtype.kind == "b" or "mask" in spec.name.lower():
-            for what, mask in _masks(spec, shape) if shape and spec.range in (None, (0, 1)) else ():
+            for what, mask in (
+                _masks(spec, shape) if shape and all(shape) and spec.range in (None, (0, 1)) else ()
+            ):
                 cases.append(EdgeCase(f"{what} in '{spec.name}'", usual | {spec.name: mask}))
-        elif bits := _free_bits(graph, spec):
+        elif all(shape) and (bits := _free_bits(graph, spec)):
             values = _integers(spec, shape, bits)
             description = f"'{spec.name}' from {values.min()} to {values.max()}"
             cases.append(EdgeCase(description, usual | {spec.name: values}, is_huge=True))

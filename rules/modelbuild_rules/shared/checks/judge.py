@@ -42,24 +42,26 @@ def judge_edge_case(
 ) -> None:
     """Fails the step unless the outputs satisfy either the default tolerance or the bounds in `check`.
 
-    Those bounds were chosen for ordinary samples. Where precision is given up, only NaN and its like fail.
+    Those bounds were chosen for ordinary samples. Where precision is given up, unusual values fail only on
+    NaN and its like.
     """
     case, expected = answer
     # An edge case may be beyond what the model can compute at all, and then its noise excuses anything.
-    tolerance = replace(like.tolerance, noise_limit=np.inf)
-    comparison = replace(
-        like, samples=as_seeded([case.feed]), expected=[expected], actual=[actual], tolerance=tolerance
-    )
-    if tolerance.is_exact:
+    tolerance = like.tolerance.for_one_feed() if case.dims else replace(like.tolerance, noise_limit=np.inf)
+    samples = replace(as_seeded([case.feed]), selections=like.samples.selections)
+    comparison = replace(like, samples=samples, expected=[expected], actual=[actual], tolerance=tolerance)
+    if tolerance.is_exact or case.dims:
         bounds = CheckArguments.of(context).check.bounds()
         problems = assess(comparison, Limits(), None).problems
         if problems and bounds != Limits() and not assess(comparison, bounds, None).problems:
             return
     else:
-        problems = [problem for name in expected if (problem := malformed(comparison, name))]
+        problems = [problem for name in expected if (problem := malformed(comparison.paired, name))]
     if problems:
         heading = f"{like.sides[1]} does not match {like.sides[0]} on a sample with {case.description}:"
         advice = "If the model is never given such an input, set check.data to samples that it is given."
+        if case.dims:
+            advice = "If the model is never given that size, narrow its range in `dims`."
         lines = [heading, *(f"  {problem}" for problem in problems), _located(locate, case.feed), advice]
         raise ActionError("\n".join(lines))
 
@@ -89,7 +91,9 @@ def judge_onnx_cost(context: Context, model: OnnxModel, samples: Samples) -> Non
 
 def _worst_feed(comparison: Comparison) -> Feed:
     def error(index: int) -> float:
-        expected, actual = comparison.expected[index], comparison.actual[index]
+        expected, actual = comparison.paired.expected[index], comparison.paired.actual[index]
+        if any(np.shape(array) != np.shape(comparison.expected[index][n]) for n, array in expected.items()):
+            return np.inf
         if any(name not in actual or np.shape(actual[name]) != np.shape(expected[name]) for name in expected):
             return np.inf
         errors = [Difference(np.asarray(expected[n]), np.asarray(actual[n])).relative for n in expected]

@@ -1,14 +1,17 @@
 """The inputs on which two stages are compared: a dataset's samples or seeded ones, cut into feeds."""
 
+import bisect
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from modelbuild.api import ActionError, Context, suggest
+from modelbuild_rules.shared.checks import ragged
+from modelbuild_rules.shared.checks.selections import Selection
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature
 
 #: The arrays of one inference, by input or output name.
@@ -31,17 +34,18 @@ class Samples:
     batches: list[int | None]
     labels: np.ndarray | None = None
     seeded: bool = False
+    #: The model's outputs that are compared as sets of rows.
+    selections: Mapping[str, Selection] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return sum(self.counts)
 
     def unpadded(self, results: Sequence[Feed], name: str) -> list[np.ndarray]:
         """One output of every feed, without the filling, and with the sample as its first axis."""
-        parts = []
-        for result, count, batch in zip(results, self.counts, self.batches, strict=True):
-            array = np.asarray(result[name])
-            parts.append(array[:count] if array.shape[:1] == (batch,) else array[np.newaxis])
-        return parts
+        arrays = [np.asarray(result[name]) for result in results]
+        # A count of detections may equal the batch by chance, so one feed does not decide.
+        is_batched = all(a.shape[:1] == (batch,) for a, batch in zip(arrays, self.batches, strict=True))
+        return [a[:n] if is_batched else a[np.newaxis] for a, n in zip(arrays, self.counts, strict=True)]
 
 
 def samples_for(context: Context, signature: Signature, limit: int | None = None) -> Samples:
@@ -53,7 +57,7 @@ def samples_for(context: Context, signature: Signature, limit: int | None = None
 
 
 def read_dataset(folder: Path) -> Feed:
-    return read_arrays(folder / SAMPLES_FILE)
+    return ragged.from_members(read_arrays(folder / SAMPLES_FILE))
 
 
 def read_arrays(path: Path) -> Feed:
@@ -64,8 +68,8 @@ def read_arrays(path: Path) -> Feed:
 def write_arrays(path: Path, arrays: Feed) -> None:
     """An `.npz` file. Unlike `np.savez`, this takes any name, such as `file`."""
     with zipfile.ZipFile(path, "w") as archive:
-        archive.comment = b"modelbuild arrays 1"
-        for name, array in arrays.items():
+        archive.comment = b"modelbuild arrays %d" % (1 + any(map(ragged.is_ragged, arrays.values())))
+        for name, array in ragged.to_members(arrays).items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
@@ -80,28 +84,46 @@ def spread(arrays: Feed, limit: int | None) -> Feed:
 
 def dataset_samples(arrays: Feed, signature: Signature, attribute: str) -> Samples:
     """Cuts a dataset into feeds that the model accepts. Errors name the dataset by `attribute`."""
-    columns = {spec.name: _column(arrays, signature, spec, attribute) for spec in signature.inputs}
+    keys = {spec.name: _key(arrays, signature, spec, attribute) for spec in signature.inputs}
+    samples = Samples([], [], [], arrays.get(LABELS), selections=signature.selections)
+    for first, run in ragged.runs({key: arrays[key] for key in keys.values()}):
+        is_part = any(ragged.is_ragged(arrays[key]) for key in keys.values())
+        source = f"sample {first} of {attribute}" if is_part else attribute
+        columns = {s.name: _column(run[keys[s.name]], keys[s.name], s, source) for s in signature.inputs}
+        for feed, count, batch in _batches(columns, signature, attribute):
+            if misfit := signature.misfit(feed):
+                raise ActionError(f"{source} has {misfit}")
+            samples.feeds.append(feed)
+            samples.counts.append(count)
+            samples.batches.append(batch)
+    return samples
+
+
+def _batches(columns: Feed, signature: Signature, attribute: str) -> Iterator[tuple[Feed, int, int | None]]:
+    """Samples of one shape as feeds, each with its count of samples and the length of its batch axis."""
     total = len(next(iter(columns.values())))
     batched = [spec for spec in signature.inputs if columns[spec.name].ndim == len(spec.shape)]
-    fixed = {spec.shape[0] for spec in batched if isinstance(spec.shape[0], int)}
-    if len(fixed) > 1:
+    axes = [spec.shape[0] for spec in batched]
+    if len(fixed := {size for size in axes if isinstance(size, int)}) > 1:
         raise ActionError(f"{attribute} cannot be batched: the inputs' first axes differ, {sorted(fixed)}")
+    ranges = (signature.ranges[dim] for dim in axes if isinstance(dim, str) and dim in signature.ranges)
+    allowed: Sequence[int] = [*fixed] or next(ranges, range(1, _FEED_SAMPLES + 1))
     if len(batched) < len(columns):
         counts = [1] * total
     elif fixed:
         counts = _cut(total, min(fixed))
     else:
         # A single sample comes first, so that a free batch size is always tried at two sizes.
-        counts = [1, *_cut(total - 1, _batch_size(columns))]
-    feeds, start = [], 0
-    batches: list[int | None] = [min(fixed, default=count) if batched else None for count in counts]
-    for count, batch in zip(counts, batches, strict=True):
+        counts = [1, *_cut(total - 1, min(max(_batch_size(columns), allowed[0]), allowed[-1]))]
+    start = 0
+    for count in counts:
+        batch = allowed[bisect.bisect_left(allowed, count)] if batched else None
         rows = slice(start, start + count) if batch == count else start + np.arange(batch or 0) % count
-        feeds.append(
-            {s.name: np.asarray(columns[s.name][rows if s in batched else start]) for s in signature.inputs}
-        )
+        feed = {
+            s.name: np.asarray(columns[s.name][rows if s in batched else start]) for s in signature.inputs
+        }
+        yield feed, count, batch
         start += count
-    return Samples(feeds, counts, batches, arrays.get(LABELS))
 
 
 def _cut(total: int, size: int) -> list[int]:
@@ -118,7 +140,7 @@ def _batch_size(columns: Feed) -> int:
     return max(2, min(sizes))
 
 
-def _column(arrays: Feed, signature: Signature, spec: InputSpec, attribute: str) -> np.ndarray:
+def _key(arrays: Feed, signature: Signature, spec: InputSpec, attribute: str) -> str:
     # NumPy's name for an array that was saved without one.
     key = spec.name if spec.name in arrays else f"arr_{signature.inputs.index(spec)}"
     if key not in arrays:
@@ -126,7 +148,11 @@ def _column(arrays: Feed, signature: Signature, spec: InputSpec, attribute: str)
             f"{attribute} has no array for the input '{spec.name}'; it holds {', '.join(arrays)}. "
             f"{suggest(spec.name, arrays)}"
         )
-    column = np.ascontiguousarray(arrays[key])
+    return key
+
+
+def _column(array: np.ndarray, key: str, spec: InputSpec, attribute: str) -> np.ndarray:
+    column = np.ascontiguousarray(array)
     sample = column.shape[1:]
     wanted = spec.shape[1:] if len(sample) < len(spec.shape) else spec.shape
     if len(sample) != len(wanted) or any(
@@ -159,8 +185,14 @@ def seeded_samples(signature: Signature, limit: int | None = None, seed: int = 0
         if limit is not None and feeds and len(as_seeded(feeds)) >= limit:
             break
         dims = {name: sizes[turn % len(sizes)] for name, sizes in signature.sizes.items()}
-        feeds.append({s.name: _draw(s, shape_at(s, dims), random, turn > 0) for s in signature.inputs})
-    return as_seeded(feeds)
+        feeds.append(seeded_feed(signature, dims, random, pad=turn > 0))
+    return replace(as_seeded(feeds), selections=signature.selections)
+
+
+def seeded_feed(
+    signature: Signature, dims: Mapping[str, int], random: np.random.RandomState, *, pad: bool = False
+) -> Feed:
+    return {spec.name: _draw(spec, shape_at(spec, dims), random, pad) for spec in signature.inputs}
 
 
 def as_seeded(feeds: list[Feed]) -> Samples:
@@ -172,6 +204,10 @@ def as_seeded(feeds: list[Feed]) -> Samples:
 
 def describe_shapes(feed: Feed) -> str:
     return ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+
+
+def describe_sizes(dims: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in dims.items())
 
 
 def shape_at(spec: InputSpec, dims: Mapping[str, int]) -> tuple[int, ...]:

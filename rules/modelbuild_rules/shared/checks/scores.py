@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelbuild.api import ActionError
+from modelbuild_rules.shared.checks import ragged
 from modelbuild_rules.shared.checks.samples import Feed, Samples
 from modelbuild_rules.shared.checks.user_errors import users_code
 
@@ -30,12 +31,11 @@ def accuracy(samples: Samples, results: Sequence[Feed]) -> Accuracy:
     """Top-1 accuracy of the first output that fits the labels. Raises `ValueError` if none does."""
     if samples.labels is None:
         raise ValueError("check.data has no 'labels' array")
-    labels = np.squeeze(samples.labels)
-    shapes = []
+    labels, shapes = samples.labels, []
     for name in results[0]:
-        output = np.squeeze(np.concatenate(samples.unpadded(results, name)))
-        shapes.append(f"'{name}' {list(output.shape)}")
-        if classes := _classes(name, output, labels):
+        output = ragged.gathered(samples.unpadded(results, name))
+        shapes.append(f"'{name}' {ragged.describe(output)}")
+        if classes := _all_classes(name, output, labels):
             predicted, true = classes
             # PyTorch's losses skip positions labelled -100, such as padding.
             if (counted := true != _IGNORED).any():
@@ -43,8 +43,23 @@ def accuracy(samples: Samples, results: Sequence[Feed]) -> Accuracy:
             commonest = np.unique(true, return_counts=True)[1].max()
             return Accuracy(name, float(np.mean(predicted == true)), float(commonest / true.size), *classes)
     raise ValueError(
-        f"no output ({', '.join(shapes)}) holds class scores for labels of shape {list(labels.shape)}"
+        f"no output ({', '.join(shapes)}) holds class scores for labels of {ragged.describe(labels)}"
     )
+
+
+def _all_classes(name: str, output: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Samples of different shapes give their classes end to end."""
+    if not ragged.is_ragged(output) and not ragged.is_ragged(labels):
+        return _classes(name, np.squeeze(output), np.squeeze(labels))
+    if len(output) != len(labels):
+        return None
+    pairs = [
+        _classes(name, np.asarray(o)[None], np.asarray(t)[None]) for o, t in zip(output, labels, strict=True)
+    ]
+    if not all(pairs):
+        return None
+    predicted, true = (np.concatenate([pair[side] for pair in pairs if pair], axis=None) for side in (0, 1))
+    return predicted, true
 
 
 def _classes(name: str, output: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -72,7 +87,7 @@ def user_score(
     """Calls `metric(outputs, labels)`, or with whichever of those, `reference` and `inputs` it names."""
     offered = {
         "outputs": _joined(samples, results),
-        "labels": samples.labels,
+        "labels": None if samples.labels is None else _listed(samples.labels),
         "reference": _joined(samples, expected),
         "inputs": _joined(samples, samples.feeds),
     }
@@ -89,10 +104,16 @@ def user_score(
     return float(score)
 
 
-def _joined(samples: Samples, results: Sequence[Feed]) -> Feed:
+def _joined(samples: Samples, results: Sequence[Feed]) -> dict[str, Any]:
     """Each array over all samples. Seeded feeds differ in shape; those shaped like the first are used."""
     parts = {name: samples.unpadded(results, name) for name in results[0]}
-    alike = [i for i in range(len(results)) if all(p[i].shape[1:] == p[0].shape[1:] for p in parts.values())]
-    if len(alike) < len(results) and not samples.seeded:
-        raise ActionError("check.metric needs outputs of one shape for every sample, but the shapes vary")
-    return {name: np.concatenate([arrays[i] for i in alike]) for name, arrays in parts.items()}
+    if samples.seeded:
+        shapes = [[array.shape[1:] for array in feed.values()] for feed in samples.feeds]
+        parts = {
+            n: [p for p, s in zip(each, shapes, strict=True) if s == shapes[0]] for n, each in parts.items()
+        }
+    return {name: _listed(ragged.gathered(each)) for name, each in parts.items()}
+
+
+def _listed(array: np.ndarray) -> np.ndarray | list[np.ndarray]:
+    return list(array) if ragged.is_ragged(array) else array

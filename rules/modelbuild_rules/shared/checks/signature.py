@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
 
 from modelbuild.api import ActionError
+from modelbuild_compiler.dims import Dims
+from modelbuild_rules.shared.checks.selections import Selection, selections_of
 from modelbuild_rules.shared.graphs import walk
 
 #: The metadata entry in which a rule leaves what it knows for the checks of later stages.
@@ -36,14 +38,46 @@ class Signature:
     inputs: tuple[InputSpec, ...]
     #: For each dynamic dimension, the sizes at which seeded samples try it.
     sizes: Mapping[str, tuple[int, ...]]
+    #: The sizes that a library takes, for the dimensions that it has a range for.
+    ranges: Mapping[str, range] = field(default_factory=dict)
+    #: The outputs that are compared as sets of rows.
+    selections: Mapping[str, Selection] = field(default_factory=dict)
 
-    def bind(self, dims: Mapping[str, int]) -> "Signature":
-        """The signature with these dynamic dimensions fixed."""
+    def bind(self, dims: Dims) -> "Signature":
+        """The signature of a library with these `dims`. Seeded samples have the typical size of a range."""
+        fixed = {name: dim for name, dim in dims.items() if isinstance(dim, int)}
+        ranged = {name: dim for name, dim in dims.items() if name in self.sizes and not isinstance(dim, int)}
         inputs = tuple(
-            replace(spec, shape=tuple(dims.get(d, d) if isinstance(d, str) else d for d in spec.shape))
+            replace(spec, shape=tuple(fixed.get(d, d) if isinstance(d, str) else d for d in spec.shape))
             for spec in self.inputs
         )
-        return Signature(inputs, {name: sizes for name, sizes in self.sizes.items() if name not in dims})
+        sizes = {name: sizes for name, sizes in self.sizes.items() if name not in fixed}
+        sizes |= {name: (dim.typical,) for name, dim in ranged.items()}
+        ranges = {name: allowed for name, allowed in self.ranges.items() if name not in fixed}
+        ranges |= {name: dim.sizes for name, dim in sorted(ranged.items())}
+        return replace(self, inputs=inputs, sizes=sizes, ranges=ranges)
+
+    def sizes_in(self, feed: Mapping[str, np.ndarray]) -> dict[str, int]:
+        """The size that a feed gives to each dynamic dimension."""
+        pairs = (pair for spec in self.inputs for pair in zip(spec.shape, feed[spec.name].shape, strict=True))
+        return {dim: size for dim, size in pairs if isinstance(dim, str)}
+
+    def misfit(self, feed: Mapping[str, np.ndarray]) -> str | None:
+        """Describes a size that is outside its range, or on which two inputs disagree."""
+        seen: dict[str, tuple[int, str]] = {}
+        for spec in self.inputs:
+            for dim, size in zip(spec.shape, feed[spec.name].shape, strict=True):
+                if not isinstance(dim, str) or (allowed := self.ranges.get(dim)) is None:
+                    continue
+                if size not in allowed:
+                    return f"{dim} = {size}, but the library takes {describe_range(allowed)}"
+                if (first := seen.setdefault(dim, (size, spec.name)))[0] != size:
+                    return f"{dim} = {first[0]} in '{first[1]}', but {size} in '{spec.name}'"
+        return None
+
+
+def describe_range(allowed: range) -> str:
+    return f"{allowed[0]} to {allowed[-1]}" + f" in multiples of {allowed.step}" * (allowed.step > 1)
 
 
 def default_sizes(inputs: tuple[InputSpec, ...]) -> dict[str, tuple[int, ...]]:
@@ -62,7 +96,8 @@ def signature_of(proto: onnx.ModelProto) -> Signature:
     ranges = _index_ranges(proto.graph) | {name: tuple(r) for name, r in hints.get("ranges", {}).items()}
     inputs = tuple(_spec(value, ranges.get(value.name)) for value in walk.real_inputs(proto.graph))
     hinted = hints.get("sizes", {})
-    return Signature(inputs, {dim: tuple(hinted.get(dim, s)) for dim, s in default_sizes(inputs).items()})
+    sizes = {dim: tuple(hinted.get(dim, usual)) for dim, usual in default_sizes(inputs).items()}
+    return Signature(inputs, sizes, selections=selections_of(proto))
 
 
 def leave_hints(proto: onnx.ModelProto, signature: Signature) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from modelbuild_rules.shared.checks import detections
 from modelbuild_rules.shared.checks.noise import QUANTIZERS, with_disturbed_quantizers
 from modelbuild_rules.shared.checks.reference import INTEGER_OPERATORS, Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples
@@ -49,6 +50,13 @@ class Tolerance:
     def is_exact(self) -> bool:
         """Whether the two sides differ by rounding alone, in types wide enough for that to decide nothing."""
         return self.precision in ("fp32", "fp64")
+
+    def for_one_feed(self) -> "Tolerance":
+        """A bound on the error's length was set for many samples together, and one strays further."""
+        if self.relative is None:
+            return self
+        relative = min(NOISE_MARGIN * self.relative, TO_INT8.relative or 0)
+        return replace(self, relative=relative, column=max(self.column, NOISE_MARGIN * relative))
 
 
 FP64 = Tolerance("fp64", of_peak=1e-10, rtol=1e-9, flips=1e-4, column=1e-9, noise_limit=1e-8)
@@ -144,7 +152,10 @@ def tolerance_for(model: OnnxModel, samples: Samples, expected: Sequence[Feed]) 
         # A value next to a rounding boundary may fall either way, and deep models amplify each such flip.
         # So measure how far flips alone move this model's outputs.
         jittered = Reference(with_disturbed_quantizers(model)).run(samples.feeds)
-        noise = [output_difference(samples, expected, jittered, name) for name in expected[0]]
+        paired = detections.pair(samples, expected, jittered, exact=False)
+        pairs = list(zip(paired.expected, paired.actual, strict=True))
+        alike = (name for name in expected[0] if all(e[name].shape == a[name].shape for e, a in pairs))
+        noise = [output_difference(samples, paired.expected, paired.actual, name) for name in alike]
         measured = max(
             (NOISE_MARGIN * d.relative for d in noise if d.is_float and np.isfinite(d.relative)), default=0
         )

@@ -1,5 +1,7 @@
 """Applies the limits of a `check` table, or the default tolerance, to the outputs of two sides."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from modelbuild.api import ActionError
-from modelbuild_rules.shared.checks import decisions
+from modelbuild_rules.shared.checks import decisions, detections
 from modelbuild_rules.shared.checks.columns import DROWNED, Columns, columns_of
 from modelbuild_rules.shared.checks.noise import Rerun
 from modelbuild_rules.shared.checks.samples import Feed, Samples, describe_shapes
@@ -45,15 +47,26 @@ class Comparison:
         return output_difference(self.samples, self.expected, self.actual, name)
 
     @cached_property
+    def pairing(self) -> detections.Pairing:
+        return detections.pair(self.samples, self.expected, self.actual, exact=self.tolerance.is_exact)
+
+    @cached_property
+    def paired(self) -> "Comparison":
+        """With only the detections that both sides have, in one order."""
+        if not self.pairing.names:
+            return self
+        return replace(self, expected=self.pairing.expected, actual=self.pairing.actual)
+
+    @cached_property
     def noise(self) -> "Comparison | None":
         """The reference beside itself with other rounding, where that can be had and is all that differs."""
         if not self.rerun or not self.tolerance.is_exact:
             return None
         try:
-            noise = replace(self, actual=self.rerun(self.samples.feeds), rerun=None)
+            noise = replace(self, actual=self.rerun(self.samples.feeds), rerun=None).paired
         except ActionError:
             return None
-        pairs = zip(self.expected, noise.actual, strict=True)
+        pairs = zip(noise.expected, noise.actual, strict=True)
         return noise if all(e[name].size == a[name].size for e, a in pairs for name in e) else None
 
 
@@ -67,15 +80,18 @@ class Verdict:
 def assess(comparison: Comparison, limits: Limits, metric: Callable[..., Any] | None) -> Verdict:
     """Applies the `limits` of a `check` table to the outputs, without failing."""
     verdict = Verdict(CheckResults(samples=len(comparison.samples)))
-    names = list(comparison.expected[0])
+    names, whole = list(comparison.expected[0]), comparison
+    comparison = whole.paired
     verdict.problems = [problem for name in names if (problem := malformed(comparison, name))]
     if verdict.problems:
         return verdict
     differences = {name: comparison.difference(name) for name in names}
     if metric:
-        scored = _score_metric(comparison, limits, metric, verdict)
+        scored = _score_metric(whole, limits, metric, verdict)
     else:
-        scored = _score_accuracy(comparison, limits, verdict)
+        scored = _score_accuracy(whole, limits, verdict)
+    if not (comparison.tolerance.lossy and whole.pairing.names <= set(scored)):
+        verdict.problems += _set_misses(whole)
     for name, difference in differences.items():
         misses = _misses(comparison, name, difference, limits, name in scored)
         verdict.problems += [f"'{name}': {miss}" for miss in misses]
@@ -87,7 +103,12 @@ def assess(comparison: Comparison, limits: Limits, metric: Callable[..., Any] | 
         )
     if verdict.problems:
         return verdict
-    if _ignores_inputs(comparison):
+    if any(all(not np.size(r[n]) for r in whole.expected) for n in names if n in whole.samples.selections):
+        verdict.warnings.append(
+            f"{comparison.sides[0]} detects nothing in any sample, so the check proves little. "
+            "Set check.data to samples in which it does."
+        )
+    elif _ignores_inputs(comparison):
         verdict.warnings.append(
             f"{comparison.sides[0]} gives the same outputs for every sample, so the check proves little. "
             "Are the weights trained, and the samples what the model expects?"
@@ -134,6 +155,25 @@ def malformed(comparison: Comparison, name: str) -> str | None:
         if count := np.count_nonzero(np.isinf(wanted) & (found != wanted)):
             return f"'{name}': {count:,} of {found.size:,} values are finite, where {before} gives -inf"
     return None
+
+
+def _set_misses(comparison: Comparison) -> Iterator[str]:
+    """A score at a threshold may fall either way, so a few detections may come and go."""
+    pairing, tolerance, (before, after) = comparison.pairing, comparison.tolerance, comparison.sides
+    names = ", ".join(f"'{name}'" for name in sorted(pairing.names))
+    if pairing.is_unsorted:
+        yield f"{names}: {before} sorts the rows by their scores, and {after} does not"
+    if not tolerance.is_exact:
+        allowed = math.ceil(max(tolerance.flips, _CLEAR_FLIPS) * max(1, pairing.rows))
+    elif (allowed := math.floor(tolerance.flips * pairing.rows)) < pairing.changed and comparison.rerun:
+        with contextlib.suppress(ActionError):
+            by_noise = replace(comparison, actual=comparison.rerun(comparison.samples.feeds)).pairing.changed
+            allowed = max(allowed, NOISE_MARGIN * by_noise)
+    if pairing.changed > allowed:
+        yield (
+            f"{names}: {after} lacks {pairing.lost:,} of {pairing.rows:,} rows, and has {pairing.gained:,} "
+            f"that {before} does not"
+        )
 
 
 def _misses(

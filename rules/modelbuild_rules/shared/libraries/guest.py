@@ -1,5 +1,7 @@
 """Runs a library that this process cannot load, in a small program of its own system."""
 
+import json
+import math
 import os
 import shutil
 import signal
@@ -12,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from modelbuild.api import ActionError
-from modelbuild.runtime.api import Device, Manifest, linux_on, read_manifest
+from modelbuild.runtime.api import Device, Manifest, linux_on, read_manifest, sizes_of
 from modelbuild_rules.shared.toolchain import android, emulator, javascript, programs
 from modelbuild_rules.shared.toolchain.folder import writable_tools_folder
 
@@ -71,16 +73,25 @@ def run_as_guest(library: Path, feeds: Sequence[Arrays]) -> list[dict[str, np.nd
             (folder / name).symlink_to((library / name).absolute())
         inputs = [f"input{index}.bin" for index in range(len(manifest.inputs))]
         outputs = [f"output{index}.bin" for index in range(len(manifest.outputs))]
-        for tensor, name in zip(manifest.inputs, inputs, strict=True):
+        accepted = [
+            [tensor.accept(feed[tensor.name], "input") for tensor in manifest.inputs] for feed in feeds
+        ]
+        for position, name in enumerate(inputs):
             with (folder / name).open("wb") as file:
-                file.writelines(tensor.accept(feed[tensor.name], "input").tobytes() for feed in feeds)
-        _run([*_command(manifest, folder), *inputs, *outputs], manifest, folder)
-        runs = len(feeds) if any(tensor.nbytes for tensor in manifest.inputs) else 1
-        results = {
-            tensor.name: np.fromfile(folder / name, tensor.dtype).reshape(runs, *tensor.shape)
-            for tensor, name in zip(manifest.outputs, outputs, strict=True)
-        }
-    return [{name: values[n % runs, ...] for name, values in results.items()} for n in range(len(feeds))]
+                file.writelines(arrays[position].tobytes() for arrays in accepted)
+        lines = (" ".join(map(str, sizes_of(manifest.dims, manifest.inputs, arrays))) for arrays in accepted)
+        (folder / "sizes").write_text("\n".join(lines) + "\n", encoding="ascii")
+        arguments = [*["sizes"] * bool(manifest.dims), *inputs, *outputs]
+        printed = _run([*_command(manifest, folder), *arguments], manifest, folder)
+        runs = [[json.loads(shape) for shape in line.split()] for line in printed.splitlines()]
+        results: list[dict[str, np.ndarray]] = [{} for _ in runs]
+        for position, (tensor, name) in enumerate(zip(manifest.outputs, outputs, strict=True)):
+            with (folder / name).open("rb") as file:
+                for result, shapes in zip(results, runs, strict=True):
+                    values = np.fromfile(file, tensor.dtype, math.prod(shapes[position]))
+                    result[tensor.name] = values.reshape(shapes[position])
+    # A model whose inputs have no bytes runs once.
+    return results * len(feeds) if len(results) == 1 else results
 
 
 def _command(manifest: Manifest, folder: Path) -> list[str]:
@@ -102,11 +113,12 @@ def _command(manifest: Manifest, folder: Path) -> list[str]:
     return [*start, str(program)]
 
 
-def _run(command: Sequence[str], manifest: Manifest, folder: Path) -> None:
+def _run(command: Sequence[str], manifest: Manifest, folder: Path) -> str:
+    """What it prints."""
     # Wine's server outlives the program by seconds, and would hold a pipe open.
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    with tempfile.TemporaryFile("w+", errors="replace") as log, (folder / "shapes").open("wb") as shapes:
         code = subprocess.run(
-            command, cwd=folder, env=environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            command, cwd=folder, env=environment(), stdin=subprocess.DEVNULL, stdout=shapes, stderr=log
         ).returncode
         log.seek(0)
         if code:
@@ -114,3 +126,4 @@ def _run(command: Sequence[str], manifest: Manifest, folder: Path) -> None:
             raise ActionError(
                 f"{manifest.library_file} failed under emulation ({how}):\n{log.read().strip()}"
             )
+    return (folder / "shapes").read_text(encoding="ascii")

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +25,7 @@ def module_for(code: "LibraryCode") -> str:
     description = {
         "symbol": code.symbol,
         "separate": code.embedded is None,
+        "dims": [{"name": name, **asdict(sizes)} for name, sizes in code.declared.dims.items()],
         "inputs": _described(code.declared.inputs),
         "outputs": _described(code.declared.outputs),
     }
@@ -31,4 +34,13 @@ def module_for(code: "LibraryCode") -> str:
 
 
 def _described(specs: Sequence["TensorSpec"]) -> list[dict[str, Any]]:
-    return [{"name": spec.name, "dtype": spec.dtype, "shape": list(spec.shape)} for spec in specs]
+    """In a `shape`, an axis that varies has its dimension or formula. `most` is the greatest shape."""
+    return [
+        {
+            "name": spec.name,
+            "dtype": spec.dtype,
+            "shape": [dim or size for size, dim in zip_longest(spec.shape, spec.dims)],
+            "most": list(spec.shape),
+        }
+        for spec in specs
+    ]

@@ -32,9 +32,13 @@ export async function load({ wasm, params } = {}) {
 }
 
 class Model {
-  /** Each has a `name`, a `dtype` and a `shape`. */
+  /** Each has a `name`, a `dtype` and a `shape`, in which an axis that varies is a string. */
   inputs = structuredClone(LIBRARY.inputs);
   outputs = structuredClone(LIBRARY.outputs);
+  /** The dimensions that vary, each with its `name`, `min`, `max` and `multiple_of`. */
+  dims = structuredClone(LIBRARY.dims);
+  /** The shapes of the last run's outputs, by name. */
+  shapes = {};
   #exports;
   #handle;
   #buffers;
@@ -50,22 +54,30 @@ class Model {
     this.#call("open", handle, this.#words(options));
     this.#handle = this.#view(Uint32Array, handle, 1)[0];
     const tensors = [...LIBRARY.inputs, ...LIBRARY.outputs];
-    this.#buffers = this.#words(tensors.map((t) => this.#allocate(count(t.shape) * ARRAYS[t.dtype].BYTES_PER_ELEMENT)));
+    this.#buffers = this.#words(tensors.map((t) => this.#allocate(count(t.most) * ARRAYS[t.dtype].BYTES_PER_ELEMENT)));
   }
 
-  /** Takes each input by name, flat and row-major, and returns each output likewise as a new typed array. */
-  run(inputs = {}) {
+  /**
+   * Takes each input by name, flat and row-major, and returns each output likewise as a new typed array.
+   * `dims` has the sizes of those dimensions that the inputs' lengths do not tell.
+   */
+  run(inputs = {}, dims = {}) {
     const names = LIBRARY.inputs.map((tensor) => tensor.name);
     const unknown = Object.keys(inputs).find((name) => !names.includes(name));
     if (unknown !== undefined) throw new TypeError(`there is no input '${unknown}'. The inputs are: ${names.join(", ")}`);
     const arrays = LIBRARY.inputs.map((tensor) => accept(tensor, inputs));
-    arrays.forEach((array, position) => this.#tensor(position, LIBRARY.inputs[position]).set(array));
+    const sizes = sizesOf(arrays, dims);
+    LIBRARY.dims.forEach(({ name }, dim) => this.#call("set_dim", this.#handle, dim, BigInt(sizes.get(name))));
+    arrays.forEach((array, position) => this.#tensor(position, LIBRARY.inputs[position], array.length).set(array));
     this.#call("run", this.#handle, this.#buffers, this.#buffers + 4 * arrays.length);
-    return Object.fromEntries(LIBRARY.outputs.map((t, n) => [t.name, this.#tensor(arrays.length + n, t).slice()]));
+    const byName = (of) => Object.fromEntries(LIBRARY.outputs.map((tensor, n) => [tensor.name, of(tensor, n)]));
+    const shapeAt = (n) => this.#exports[`${LIBRARY.symbol}_output_shape`](this.#handle, n) >>> 0;
+    this.shapes = byName((t, n) => Array.from(this.#view(BigInt64Array, shapeAt(n), t.shape.length), Number));
+    return byName((t, n) => this.#tensor(arrays.length + n, t, count(this.shapes[t.name])).slice());
   }
 
-  #tensor(position, { dtype, shape }) {
-    return this.#view(ARRAYS[dtype], this.#view(Uint32Array, this.#buffers + 4 * position, 1)[0], count(shape));
+  #tensor(position, { dtype }, length) {
+    return this.#view(ARRAYS[dtype], this.#view(Uint32Array, this.#buffers + 4 * position, 1)[0], length);
   }
 
   #call(name, ...values) {
@@ -97,7 +109,7 @@ class Model {
 const count = (shape) => shape.reduce((product, extent) => product * extent, 1);
 
 /** An input as the typed array of its dtype. A plain array is converted, unless that would change an integer. */
-function accept({ name, dtype, shape }, inputs) {
+function accept({ name, dtype }, inputs) {
   if (!Object.hasOwn(inputs, name)) throw new TypeError(`the input '${name}' is missing`);
   const Type = ARRAYS[dtype];
   let values = inputs[name];
@@ -114,10 +126,33 @@ function accept({ name, dtype, shape }, inputs) {
   const kind = values?.[Symbol.toStringTag];
   if (kind !== Type.name && (!kind || kind !== SAME_BYTES[dtype]))
     throw new TypeError(`the input '${name}' must be a ${Type.name}, but is ${kind ?? typeof values}`);
-  if (values.length !== count(shape))
-    throw new RangeError(`the input '${name}' must have ${count(shape)} values, for [${shape}], but has ${values.length}`);
   const array = new Type(values.buffer, values.byteOffset, values.length);
   return dtype === "bool" ? array.map(Boolean) : array;
+}
+
+/** The size of each dimension: as given, or else from an input in which it is the only one left open. */
+function sizesOf(arrays, given) {
+  const sizes = new Map(Object.entries(given));
+  const unknown = [...sizes.keys()].find((key) => !LIBRARY.dims.some(({ name }) => name === key));
+  if (unknown !== undefined) throw new TypeError(`there is no dimension '${unknown}'`);
+  const filled = (shape) => shape.map((axis) => sizes.get(axis) ?? axis);
+  for (const _ of LIBRARY.dims)
+    LIBRARY.inputs.forEach(({ shape }, position) => {
+      const open = filled(shape).filter((axis) => typeof axis === "string");
+      const rest = count(filled(shape).filter((axis) => typeof axis !== "string"));
+      if (open.length === 1 && rest) sizes.set(open[0], arrays[position].length / rest);
+    });
+  for (const { name, min, max, multiple_of } of LIBRARY.dims) {
+    const size = sizes.get(name);
+    if (size === undefined) throw new TypeError(`the inputs' lengths do not tell ${name}. Give it as in run(inputs, { ${name}: ${max} })`);
+    if (!(size >= min && size <= max && size % multiple_of === 0))
+      throw new RangeError(`${name} is ${size}, but the model takes ${min} to ${max}${multiple_of > 1 ? ` in multiples of ${multiple_of}` : ""}`);
+  }
+  LIBRARY.inputs.forEach(({ name, shape }, position) => {
+    const wanted = count(filled(shape)), { length } = arrays[position];
+    if (length !== wanted) throw new RangeError(`the input '${name}' must have ${wanted} values, for [${filled(shape)}], but has ${length}`);
+  });
+  return sizes;
 }
 
 async function bytesOf(source) {
