@@ -24,7 +24,7 @@ from modelbuild.runtime.api import read_manifest
 from modelbuild_rules.shared.toolchain import programs
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-#: Prints the seconds from opening to a first result, the memory that this added, and other threads' idle CPU time.
+#: Prints the seconds to a first result, the memory that this added, and other threads' CPU time while idle.
 PROBE = """
 import json, re, sys, time, numpy
 def memory(field):

@@ -1,8 +1,7 @@
-"""Makes sentences.npz, the tokenized text on which the int8 model is compared with the float one."""
+"""The text on which the int8 model is compared with the float one."""
 
-from pathlib import Path
+from collections.abc import Iterator
 
-import numpy as np
 from transformers import AutoTokenizer
 
 SENTENCES = [
@@ -16,8 +15,11 @@ SENTENCES = [
     "Take one tablet twice a day with food. Stop, and ask a doctor, if a rash appears.",
 ]
 
-if __name__ == "__main__":
-    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    tokens = tokenizer(SENTENCES, padding="max_length", max_length=128, return_tensors="np")
-    arrays = {name: tokens[name] for name in ("input_ids", "attention_mask")}
-    np.savez_compressed(Path(__file__).with_suffix(".npz"), **arrays)
+
+def tokenized() -> Iterator[dict[str, list[int]]]:
+    """Each sentence at its own length."""
+    tokenizer = AutoTokenizer.from_pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2", revision="1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+    )
+    for sentence in SENTENCES:
+        yield dict(tokenizer(sentence, return_token_type_ids=False))

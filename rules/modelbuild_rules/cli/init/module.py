@@ -40,7 +40,8 @@ def probe(context: Context) -> None:
     if not given.inputs:
         notes.insert(0, f"Inputs: {', '.join(f'{spec.name} {spec}' for spec in map(_spec, inputs))}.")
     declared = DeclaredModel(model, [spec["name"] for spec in inputs], None).eval()
-    sizes = choose_dims(given.dims, [_spec(spec) for spec in inputs], declared.run)
+    ranges = pretrained.ranges(model, given.preprocessor)
+    sizes = choose_dims(given.dims, [_spec(spec) for spec in inputs], declared.run, ranges)
     ModuleResults(
         dims=sizes.dims,
         sample_dims=sizes.sample_dims,

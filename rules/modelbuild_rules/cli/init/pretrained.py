@@ -8,10 +8,14 @@ from typing import Any
 import torch
 
 from modelbuild.api import MachineError, UsageError
+from modelbuild_compiler.dims import SizeRange
 from modelbuild_rules.cli.init.guesses import required_parameters
 from modelbuild_rules.weights import keys
 
 _TOKENS: dict[str, Any] = {"shape": ["batch", "sequence"], "dtype": "int64"}
+#: Memory is planned for the longest input, and attention's grows with its square.
+_USUAL_TOKENS, _UNSTATED_TOKENS, _MOST_TOKENS = 32, 512, 2048
+_USUAL_SECONDS, _MOST_SECONDS = 4, 30
 
 
 def require_model_class(name: str) -> None:
@@ -57,12 +61,28 @@ def named_inputs(model: Any, preprocessor: Mapping[str, Any]) -> list[dict[str, 
         known["pixel_values"] = {
             "shape": ["batch", getattr(config, "num_channels", 3), *_image(config, preprocessor)]
         }
-        known["input_values"] = {"shape": ["batch", preprocessor.get("sampling_rate", 16000)]}
+        known["input_values"] = {"shape": ["batch", "samples"]}
         if {"feature_size", "nb_max_frames"} <= preprocessor.keys():
             known["input_features"] = {
                 "shape": ["batch", preprocessor["feature_size"], preprocessor["nb_max_frames"]]
             }
     return [{"name": name, **known[name]} for name in names] if known.keys() >= set(names) else []
+
+
+def ranges(model: Any, preprocessor: Mapping[str, Any]) -> dict[str, SizeRange]:
+    """What the configuration says of the dimensions that `named_inputs` names."""
+    if (config := getattr(model, "config", None)) is None:
+        return {}
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", None)
+    longest = (
+        min(positions, _MOST_TOKENS) if isinstance(positions, int) and positions > 0 else _UNSTATED_TOKENS
+    )
+    tokens, rate = (
+        SizeRange(1, longest, min(longest, _USUAL_TOKENS)),
+        preprocessor.get("sampling_rate", 16000),
+    )
+    audio = SizeRange(1, _MOST_SECONDS * rate, _USUAL_SECONDS * rate)
+    return {"sequence": tokens, "decoder_sequence": tokens, "samples": audio}
 
 
 def _image(config: Any, preprocessor: Mapping[str, Any]) -> list[int]:

@@ -27,8 +27,8 @@ class ModuleArguments(Arguments):
 
 @dataclass(frozen=True, kw_only=True)
 class SizeResults(Results):
-    #: For the libraries.
-    dims: dict[str, int]
+    #: For the libraries: a size, or the table of a range.
+    dims: dict[str, Any]
     #: For the model's check.
     sample_dims: dict[str, int]
     #: What was assumed, for the user to check.

@@ -34,8 +34,8 @@ class Request:
 @dataclass(frozen=True)
 class Draft:
     targets: Targets
-    #: The size of each dynamic dimension in the libraries.
-    dims: dict[str, int]
+    #: The size or the range of each dynamic dimension in the libraries.
+    dims: dict[str, Any]
     #: What was assumed, for the user to check.
     notes: list[str]
 
