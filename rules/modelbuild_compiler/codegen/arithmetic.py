@@ -39,7 +39,7 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "strict_maximum": lambda x, y: tirx.Select(tirx.EQ(y, y), tirx.Max(y, x), y),
     "strict_minimum": lambda x, y: tirx.Select(tirx.EQ(y, y), tirx.Min(y, x), y),
     "negative": lambda x: x * number(-1, x),
-    "abs": lambda x: tirx.abs(x) if "float" in element(x) else tirx.Max(x, number(0, x) - x),
+    "abs": lambda x: tirx.abs(x) if "float" in element(x) else _whole_magnitude(x),
     "less": tirx.LT,
     "less_equal": tirx.LE,
     "equal": tirx.EQ,
@@ -132,6 +132,10 @@ def _apply(writer: Writer, term: Term, args: list[Expr]) -> Expr:
     lanes = max(map(lanes_of, args))
     args = [spread(arg, lanes) for arg in args]
     return libm.call(writer, term.op, *args) if term.op in libm.FUNCTIONS else OPERATIONS[term.op](*args)
+
+
+def _whole_magnitude(x: Expr) -> Expr:
+    return x if element(x).startswith("u") else tirx.Max(x, number(0, x) - x)
 
 
 def _whole_quotient(x: Expr, y: Expr) -> Expr:

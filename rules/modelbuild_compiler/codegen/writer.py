@@ -223,10 +223,11 @@ def every(conditions: Sequence[Expr]) -> Expr:
 
 
 def within(position: Expr, size: Extent) -> Expr:
-    if isinstance(position, int) and not varies(size):
+    if varies(size):
+        return every([at_least(position, 0), index(position) < index(size)])
+    if isinstance(position, int):
         return 0 <= position < size
-    bound = tirx.Cast("uint64", index(size)) if varies(size) else tirx.IntImm("uint64", size)
-    return tirx.LT(tirx.Cast("uint64", index(position)), bound)
+    return tirx.LT(tirx.Cast("uint64", index(position)), tirx.IntImm("uint64", size))
 
 
 def last_start(start: Expr, extent: Extent, tile: int) -> Expr:

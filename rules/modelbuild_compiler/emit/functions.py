@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Mapping
 
 import tvm
-from tvm import IRModule, s_tir, tirx
+import tvm_ffi
+from tvm import IRModule, ir, s_tir, tirx
 from tvm.target import Target
 
 from modelbuild_compiler.codegen.extents import with_sizes
@@ -32,6 +33,7 @@ _FALLBACK_PASSES = (
     tirx.transform.RemoveNoOp(),
     s_tir.transform.RewriteUnsafeSelect(),
 )
+_UNSIGNED = ("int64", "uint64")
 
 
 def identity(kernel: Kernel | FallbackKernel) -> Hashable:
@@ -63,5 +65,20 @@ def function_of(kernel: Kernel | FallbackKernel, processor: Processor, target: T
 def generate(functions: Mapping[str, tirx.PrimFunc], target: Target) -> tvm.runtime.Module:
     """For functions that are in their final form."""
     module = IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
+    module = IRModule(
+        {name: tvm_ffi.structural_map(f, (tirx.LT, _signed)) for name, f in module.functions_items()}
+    )
     passes = [tirx.transform.SkipAssert(), tirx.transform.LowerIntrin()]
     return tvm.get_global_func("target.build.llvm")(tvm.transform.Sequential(passes)(module), target)
+
+
+def _signed(test: tirx.LT) -> ir.Expr:
+    """Bounds are tested on unsigned positions, and TVM refuses one that it finds to be negative.
+
+    LLVM joins the two comparisons again. Kernels keep the first form, since tuning records name their code.
+    """
+    if not isinstance(test.a, tirx.Cast) or (str(test.a.value.ty.dtype), str(test.a.ty.dtype)) != _UNSIGNED:
+        return test
+    if isinstance(test.b, tirx.IntImm) and test.b.value < 2**63:
+        return tirx.And(test.a.value >= 0, test.a.value < tirx.IntImm("int64", test.b.value))
+    return test

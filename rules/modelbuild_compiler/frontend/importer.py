@@ -46,6 +46,7 @@ from modelbuild_compiler.frontend.operators import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    sampling,
     sequences,
     spectra,
 )

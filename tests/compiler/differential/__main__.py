@@ -8,6 +8,7 @@ import sys
 import time
 
 from compiler.differential.batches import GRAPHS, Batch
+from modelbuild_rules.tvm_tune.isolation import Failure, isolated
 
 parser = argparse.ArgumentParser(description="Compares random graphs with ONNX Runtime.")
 parser.add_argument("--minutes", type=float, default=0, help="the least time to go on")
@@ -19,7 +20,11 @@ arguments = parser.parse_args()
 
 deadline, number, faults = time.monotonic() + 60 * arguments.minutes, arguments.first, 0
 while number < arguments.first + arguments.batches or time.monotonic() < deadline:
-    for fault in Batch(number).faults():
+    # Our own crashes are faults. This is for ONNX Runtime's, as on the least integer over -1.
+    (found,) = isolated([Batch(number).faults], 3600)
+    if isinstance(found, Failure):
+        print(f"batch {number} has no reference: {found.reason}", flush=True)
+    for fault in [] if isinstance(found, Failure) else found:
         print(fault, flush=True)
         faults += 1
     number += 1

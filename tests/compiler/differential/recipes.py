@@ -220,6 +220,8 @@ def ranking(g):
 @recipe(2)
 def softmax(g):
     x = g.tensor(ranks=range(1, 5))
+    if x.dtype == "float64" and np.isposinf(x.array).any():
+        raise Discard  # ONNX's definition gives NaN for the whole row, and ONNX Runtime's float64 does not.
     g.op(g.pick("Softmax", "LogSoftmax"), x, axis=g.axis(x), rounds=ABSOLUTE)
 
 
@@ -250,7 +252,15 @@ def norm(g):
         case "Lp":
             g.op("LpNormalization", x, axis=axis, p=g.pick(1, 2), rounds=ABSOLUTE)
         case "LRN":
-            g.op("LRN", x, size=g.pick(1, 3, 5), alpha=0.5, beta=g.pick(0.75, 0.5), rounds=ABSOLUTE)
+            # ONNX Runtime's running sum carries an infinity on as NaN.
+            g.op(
+                "LRN",
+                g.fresh(x.shape, finite=True),
+                size=g.pick(1, 3, 5),
+                alpha=0.5,
+                beta=g.pick(0.75, 0.5),
+                rounds=ABSOLUTE,
+            )
 
 
 @recipe(6)

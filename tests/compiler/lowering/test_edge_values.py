@@ -156,3 +156,22 @@ def test_float64_keeps_its_digits(tmp_path):
         expect(resized, [[np.interp(np.arange(4) * 5 / 3, range(6), row) for row in array[0]]])
         expect(op("Cast", make(np.int64([2**53 - 1])), to=TensorProto.DOUBLE), [2**53 - 1])
     graph.holds(tmp_path)
+
+
+def test_what_random_graphs_found(tmp_path):
+    graph = Graph()
+    op, check = graph.op, graph.check
+    check(op("Abs", graph.given(np.uint16([6, 1, 65535]))))
+    check(op("Einsum", graph.input(1, 5), np.zeros(0, "float32"), equation="ij,k->i"))
+    places = graph.given(graph.random.integers(0, 2, (2, 3, 2)))
+    check(op("ScatterElements", graph.input(2, 8, 4), places, graph.input(2, 3, 2), reduction="min"))
+    image, filters = graph.values((1, 33, 5, 6), "uint8"), graph.input(18, 33, 3, 1, dtype="uint8")
+    check(op("ConvInteger", graph.parameter(image), filters, graph.given(np.uint8(147)), pads=[1, 1, 0, 1]))
+    grid = graph.input(2, 3, 4, 2)
+    for number, mode in enumerate(["linear", "nearest", "cubic"] * 3):
+        padding = ["zeros", "border", "reflection"][number // 3]
+        x = graph.input(2, 3, 1 + number % 2 * 4, 6)
+        check(
+            op("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=number // 2 % 2), padding
+        )
+    graph.verify(tmp_path)

@@ -5,7 +5,7 @@ from math import prod
 from tvm import ir, relax, topi
 
 from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, filled, shape
 
 
 @converts("Tile")
@@ -82,6 +82,10 @@ def _norm_of_groups(node: Node, x: Expr, groups: int) -> Expr:
 def _einsum(node: Node) -> Expr:
     """Two operands that only multiply and contract are a batched matrix product."""
     operands, arrow, result = node.get("equation").replace(" ", "").partition("->")
+    if any(0 in shape(value) for value in node.inputs):
+        # TVM's loops leave a sum of nothing unwritten.
+        whole = relax.op.einsum([node[n] for n in range(len(node.inputs))], operands + arrow + result)
+        return filled(shape(node.builder.normalize(whole)), 0, dtype(node[0]))
     if len(node.inputs) != 2 or not arrow or "." in operands:
         return None
     left, right = operands.split(",")

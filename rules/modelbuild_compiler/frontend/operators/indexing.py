@@ -10,6 +10,7 @@ from modelbuild_compiler.frontend.extents import sliced
 from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, numbered, shape, tensor
 from modelbuild_compiler.frontend.operators import counted
 from modelbuild_compiler.frontend.operators.ranged import part
+from modelbuild_compiler.validity import require_within
 
 
 @converts("Slice")
@@ -96,9 +97,19 @@ def _scatter_elements(node: Node) -> Expr:
     if 0 in shape(node[2]):
         return node[0]
     axis = node.get("axis", 0) % len(shape(node[0]))
-    return relax.op.scatter_elements(
-        node[0], _from_start(node[1], shape(node[0])[axis]), node[2], axis, _update(node)
-    )
+    sizes, given = shape(node[0]), shape(node[1])
+    indices = _from_start(node[1], sizes[axis])
+    if all(size == extent for a, (size, extent) in enumerate(zip(sizes, given, strict=True)) if a != axis):
+        return relax.op.scatter_elements(node[0], indices, node[2], axis, _update(node))
+    # TVM takes the indices to span the other axes, so these go into the flattened tensor.
+    places = tensor(0)
+    for other, (size, extent) in enumerate(zip(sizes, given, strict=True)):
+        if other != axis:
+            require_within(extent, size)
+        own = indices if other == axis else numbered([extent, *[1] * (len(sizes) - 1 - other)])
+        places = places * tensor(size) + own
+    flat = (relax.op.reshape(x, [prod(s)]) for x, s in ((node[0], sizes), (places, given), (node[2], given)))
+    return relax.op.reshape(relax.op.scatter_elements(*flat, 0, _update(node)), sizes)
 
 
 @converts("ScatterND")

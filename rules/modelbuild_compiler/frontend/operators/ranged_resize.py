@@ -74,7 +74,7 @@ def _resample(node: Node, x: Expr, axis: int, count: Extent, scale: float | Rati
     for offset in range(1 - reach, reach + 1):
         source = node.emit(relax.op.floor(centres) + tensor(offset, kind))
         distance = node.emit(relax.op.abs(source - centres))
-        weight = one - distance if mode == "linear" else _cubic(node, distance, near=offset in (0, 1))
+        weight = one - distance if mode == "linear" else cubic_weight(node, distance, near=offset in (0, 1))
         if node.get("exclude_outside"):
             weight = relax.op.where(relax.op.logical_and(source >= zero, source <= last), weight, zero)
         sources.append(source)
@@ -87,7 +87,7 @@ def _resample(node: Node, x: Expr, axis: int, count: Extent, scale: float | Rati
     return sum(rest, first)
 
 
-def _cubic(node: Node, distance: Expr, near: bool) -> Expr:
+def cubic_weight(node: Node, distance: Expr, near: bool) -> Expr:
     a = node.get("cubic_coeff_a", -0.75)
     first, *rest = (
         tensor(c, dtype(distance)) for c in ([a + 2, -a - 3, 0, 1] if near else [a, -5 * a, 8 * a, -4 * a])
