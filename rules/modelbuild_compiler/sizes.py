@@ -104,17 +104,12 @@ class Size:
     def __add__(self, other: Extent) -> Extent:
         if isinstance(other, ir.Expr):
             return variable(self) + other
-        terms = Counter(_terms(self))
-        terms.update(_terms(other))
-        return _extent(terms)
+        return _sum(self, other)
 
     def __mul__(self, other: Extent) -> Extent:
         if isinstance(other, ir.Expr):
             return variable(self) * other
-        terms: Counter[tuple[Factor, ...]] = Counter()
-        for (left, a), (right, b) in product(self.terms, _terms(other).items()):
-            terms[tuple(sorted(left + right, key=_rank, reverse=True))] += a * b
-        return _extent(terms)
+        return _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -231,6 +226,7 @@ def upper(extent: Extent) -> int:
     return bounds(extent)[1]
 
 
+@cache
 def typical(extent: Extent) -> int:
     if not varies(extent):
         return extent
@@ -323,6 +319,21 @@ def _factor_bounds(factor: Factor) -> tuple[int, int]:
     return min(ends), max(ends)
 
 
+@cache
+def _sum(left: Size, right: Extent) -> Extent:
+    terms = Counter(_terms(left))
+    terms.update(_terms(right))
+    return _extent(terms)
+
+
+@cache
+def _product(first: Size, second: Extent) -> Extent:
+    terms: Counter[tuple[Factor, ...]] = Counter()
+    for (left, a), (right, b) in product(first.terms, _terms(second).items()):
+        terms[tuple(sorted(left + right, key=_rank, reverse=True))] += a * b
+    return _extent(terms)
+
+
 def _extreme(op: str, left: Extent, right: Extent) -> Extent:
     low, high = bounds(left - right)
     if low >= 0 or high <= 0:
@@ -330,6 +341,7 @@ def _extreme(op: str, left: Extent, right: Extent) -> Extent:
     return _of(Operation(op, *sorted((left, right), key=repr)))
 
 
+@cache
 def _quotient(dividend: Extent, divisor: Extent) -> Extent:
     if not isinstance(divisor, Size):
         return _by_number(dividend, int(divisor))

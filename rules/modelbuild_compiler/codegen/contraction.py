@@ -74,7 +74,7 @@ def write(
                         writer, kernel, kernel.core, step, matrix, first, count, last, panel, columns
                     )
                     totals = tile.accumulate(unroll, (inner, block, usual) if prefetch else None)
-                    tile.store(totals, panel * span, bool(inline))
+                    tile.store(totals, panel * span, bool(inline) and last is None)
 
 
 def _ceil_div(writer: Writer, count: Expr, size: Expr) -> Expr:
@@ -170,6 +170,11 @@ class _Tile:
     def _row(self, row: Expr) -> Expr:
         return self.first + row if self.last is None else least(self.first + row, self.last)
 
+    def _stored_rows(self) -> Expr:
+        """A count that LLVM does not know also keeps it from copying the formula for each row."""
+        height = prod(self.kernel.out.shape[self.core.batch : -1])
+        return least(self.rows, height - self.first) if varies(height) else self.rows
+
     def _corner(self, row: Expr) -> tuple[Expr, list[Expr]]:
         """Where a row's first tap lies: as an offset in the data, and along each window."""
         data, windows, batch = self.kernel.inputs[0], self.core.windows, self.core.batch
@@ -230,7 +235,7 @@ class _Tile:
         if varies(self.kernel.out.shape[-1]):
             self._store_some(stack, pitch, column, lanes)
             return
-        with writer.loop(self.rows) as row:
+        with writer.loop(self._stored_rows()) as row:
             for start in starts:
                 count = min(lanes, self.columns - start)
                 self._finish(row, column + start, count, writer.load(stack, row * pitch + start, count))
@@ -240,7 +245,7 @@ class _Tile:
         writer, beyond = self.writer, self.columns + 1
         count = writer.let(least(self.kernel.out.shape[-1] - column, self.columns))
         for lanes in dict.fromkeys((widest, min(4, widest), 1)):
-            extents = [self.rows, _ceil_div(writer, count, lanes)]
+            extents = [self._stored_rows(), _ceil_div(writer, count, lanes)]
             with writer.when(count >= lanes, count < beyond), writer.loops(extents) as (row, step):
                 start = writer.let(least(step * lanes, count - lanes))
                 self._finish(row, column + start, lanes, writer.load(stack, row * pitch + start, lanes))

@@ -1,5 +1,7 @@
 """Sums, maxima and minima over any axes. Softmax, norms and very narrow products are made of these."""
 
+from itertools import pairwise
+
 from tvm import tirx
 
 from modelbuild_compiler.codegen.arithmetic import OPERATIONS, Locate, evaluate, finish, identity
@@ -8,7 +10,7 @@ from modelbuild_compiler.codegen.writer import Expr, Variable, Writer, dot, lane
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Reduction
 from modelbuild_compiler.ir.view import View, coalesce
-from modelbuild_compiler.sizes import typical, upper
+from modelbuild_compiler.sizes import typical, upper, varies
 from modelbuild_compiler.target.processor import Processor
 
 
@@ -24,7 +26,9 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, vectors: int, pa
     width, views = processor.lanes * vectors, [*kept, *kernel.outer_views()]
     task_vectors = ceil_div(64, max(1, typical(kernel.steps)))
     for locate, lanes in sweep(writer, views, 1 if along else width, parallel, task_vectors):
-        _write_result(writer, kernel, kept, reduced, locate, width if along else lanes, along)
+        _write_result(
+            writer, kernel, kept, reduced, locate, width if along else lanes, processor.lanes, along
+        )
 
 
 def _write_result(
@@ -34,9 +38,10 @@ def _write_result(
     reduced: list[View],
     locate: Locate,
     width: int,
+    lanes: int,
     along: bool,
 ) -> None:
-    """One result if the `width` lanes lie `along` the reduced axis, and otherwise one for each lane."""
+    """One result if `width` lanes lie `along` the reduced axis, or else one each. `lanes` are a vector's."""
     assert isinstance(kernel.core, Reduction)
     core, starts = kernel.core, [locate(view) for view in kept]
     combine, dtype = OPERATIONS[core.combine], core.body[-1].dtype
@@ -63,6 +68,11 @@ def _write_result(
     # What full vectors leave of a row is covered by ever narrower ones, each with a sum of its own.
     widths = [width >> shift for shift in range(width.bit_length()) if width >> shift <= upper(row)]
     counts = {n: row // n if n == width else row // n % 2 for n in widths}
+    if varies(row):
+        # Fewer widths, some of them taken several times, are much less code.
+        used = sorted({n for n in (width, lanes, 4, 1) if n in widths}, reverse=True)
+        counts = dict.fromkeys(widths, 0) | {n: row % wider // n for wider, n in pairwise(used)}
+        counts[used[0]] = row // used[0]
     totals = {n: writer.variable(identity(core.combine, dtype, n)) for n in widths if counts[n]}
     with writer.loops(outer) as position:
         done = 0

@@ -1,6 +1,7 @@
 """Winograd's transforms of one tile, and the kernels made of them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from math import prod
 
 from tvm import tirx
@@ -97,7 +98,9 @@ def write_bands(
         with writer.loop(band) as n:
             place = place_of(n)
             _write_forth(writer, kernel.core.windows, sources, place, product.inputs[0], [n], processor)
-        contraction.write(writer, product, processor, parallel=0, **decisions)
+        # Where sizes vary, LLVM would keep the transforms' constants in the registers that the sums need.
+        with writer.apart() if kernel.symbols else nullcontext():
+            contraction.write(writer, product, processor, parallel=0, **decisions)
         with writer.loop(band) as n:
             place = place_of(n)
             _write_back(writer, kernel, place, product.out, [n], processor.lanes)

@@ -49,6 +49,10 @@ class Writer:
         if isinstance(extent, int) and extent == 1:
             yield 0
             return
+        if varies(extent) and upper(extent) == 1:
+            with self.when(at_least(extent, 1)):
+                yield 0
+            return
         variable = tirx.Var(self._name("i"), "int64")
         self._blocks.append([])
         yield variable
@@ -100,6 +104,14 @@ class Writer:
         yield
         body = _sequence(self._blocks.pop())
         self._emit(tirx.While(condition, body))
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Statements that LLVM compiles as a function of their own, with all registers to themselves."""
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self._emit(tirx.AttrStmt(0, "compute_scope", ir.StringImm(self._name("apart")), body))
 
     def let(self, value: Expr) -> Expr:
         """Computes a value once, here."""

@@ -47,7 +47,9 @@ class Program:
 
     def constant(self, array: np.ndarray) -> View:
         """An array that holds one value throughout is stored as that value."""
-        if array.size > 1 and (array == array.flat[0]).all():
+        is_uniform = array.size > 1 and (array == array.flat[0]).all()
+        # The two zeros are equal, and a division tells them apart.
+        if is_uniform and (np.signbit(array) == np.signbit(array.flat[0])).all():
             return self.constant(np.asarray(array.flat[0])).broadcast(array.shape)
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._results:

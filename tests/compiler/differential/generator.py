@@ -258,6 +258,10 @@ def model_of(nodes, feed, stored, outputs, opset):
 def _references(node, feed, opset):
     """ONNX Runtime, and ONNX's own implementation, which stands in where the first has no float64 kernel."""
     model = model_of([node], feed, [], [onnx.ValueInfoProto(name=name) for name in node.output], opset)
+    wide = [array for array in feed.values() if array.dtype == "float64"]
+    # ONNX's own pools take NaN for padding.
+    if wide and (node.op_type in _THROUGH_FLOAT32 or ("Pool" in node.op_type and np.isnan(wide[0]).any())):
+        raise Discard
 
     def own(arrays):
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
@@ -269,7 +273,7 @@ def _references(node, feed, opset):
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-        if not any(array.dtype == "float64" for array in feed.values()) or node.op_type in _NOT_IN_FLOAT64:
+        if not wide or node.op_type in _NOT_IN_FLOAT64:
             raise Discard from None
         session = None
     except Exception:
@@ -284,7 +288,9 @@ def _references(node, feed, opset):
 
 
 #: ONNX's own implementation of these goes through float32, or differs from the specification.
-_NOT_IN_FLOAT64 = {"Erf", "Gelu", "LRN", "LpPool"}
+_NOT_IN_FLOAT64 = {"Erf", "LRN", "LpPool"}
+#: Both references round these to float32 on the way.
+_THROUGH_FLOAT32 = {"Gelu", "GridSample", "GroupNormalization"}
 
 
 def _attempt(function, arrays):

@@ -162,6 +162,7 @@ def test_what_random_graphs_found(tmp_path):
     graph = Graph()
     op, check = graph.op, graph.check
     check(op("Abs", graph.given(np.uint16([6, 1, 65535]))))
+    check(op("Div", graph.input(3), np.float32([-0.0, 0, 0])))
     check(op("Einsum", graph.input(1, 5), np.zeros(0, "float32"), equation="ij,k->i"))
     places = graph.given(graph.random.integers(0, 2, (2, 3, 2)))
     check(op("ScatterElements", graph.input(2, 8, 4), places, graph.input(2, 3, 2), reduction="min"))

@@ -15,6 +15,8 @@ from onnx import helper
 from modelbuild.runtime import ModelError, load, processor
 from rules.libraries import FLOAT, build, classifier, classify, feed_of, model_of, weights_for
 
+pytestmark = pytest.mark.slow
+
 FEED = feed_of(2)
 X = FEED["input.1"]
 
