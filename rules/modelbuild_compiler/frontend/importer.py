@@ -211,6 +211,7 @@ class _Importer:
             raise CompileError("the shape of its result depends on the values of an input, and must be fixed")
         for extent in filter(varies, shape(value)):
             require(extent, f"an axis of its result has {extent} elements, which is less than none")
+            self.counts.require(extent)
         if 0 in shape(value) and not varies(*shape(value)):
             return self.widen(np.empty(shape(value), dtype(value)))
         value = relax.op.astype(value, "float32") if dtype(value) == "float16" else value

@@ -16,7 +16,7 @@ from tvm import relax
 from modelbuild_compiler.dims import SizeRange
 from modelbuild_compiler.errors import DimensionError
 from modelbuild_compiler.frontend.extents import extent_of, settled
-from modelbuild_compiler.sizes import Extent, symbol, symbols_of
+from modelbuild_compiler.sizes import Extent, is_less, lower, symbol, symbols_of
 
 PREFIX = "own."
 #: How the names of counts start.
@@ -75,6 +75,13 @@ class Counts:
         if bound != most:
             primitive(self._builder, "fail", [exceeds, counted], [], "int8")
         return length(counted)
+
+    def require(self, extent: Extent) -> None:
+        """Ends a run in which counts make an extent negative, as a window does that no longer fits."""
+        if lower(extent) < 0 and not all(each.declared for each in symbols_of(extent)):
+            given = relax.op.shape_to_tensor(relax.ShapeExpr([is_less(extent, 0)]))
+            subject = relax.op.broadcast_to(relax.const(0, "int8"), [extent])
+            primitive(self._builder, "fail", [self.marker(given, 1), subject], [], "int8")
 
     def is_settled(self, extents: Sequence[Extent], marker: Any) -> bool:
         """Whether all that these extents depend on was counted before the marker."""

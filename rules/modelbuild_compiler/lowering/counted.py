@@ -24,7 +24,8 @@ def _count(lowering: Lowering, call: Call, value: View) -> View:
 
 @lowers("own.fail")
 def _fail(lowering: Lowering, call: Call, exceeds: View, counted: View) -> View:
-    lowering.program.kernels.append(Control("fail", _flag(exceeds.size), (_flag(counted.size),)))
+    subjects = tuple(size_buffer(symbol) for symbol in symbols_of(counted.size) if not symbol.declared)
+    lowering.program.kernels.append(Control("fail", _flag(exceeds.size), subjects))
     return counted
 
 

@@ -136,7 +136,7 @@ class Product:
         values = pad_windows(
             program, shared, [*windows, last], len(data.shape) - 2 - len(windows), range(len(data.shape))
         )
-        if values.shape[-2] != 1 and values.strides[-2:] != (depth, int(depth > 1)):
+        if values.strides[-2:] != (depth * (values.shape[-2] != 1), int(depth > 1)):
             values = program.copy(values)
         run = last.kernel * depth
         values = values.splice(values.rank - 2, values.rank, (last.count, run), (last.stride * depth, 1))

@@ -1,5 +1,6 @@
 """Each kind of processor gets its own integer instructions, and right answers. ARM runs under emulation."""
 
+import re
 import shutil
 import subprocess
 
@@ -9,6 +10,8 @@ import pytest
 from compiler import cases
 from compiler.graphs import Graph, platform
 from harness import require
+from modelbuild_compiler.compile import compile_model
+from modelbuild_compiler.emit.functions import generate
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.schedule.context import by_rule
 from modelbuild_compiler.tunable import tunable_kernels
@@ -110,3 +113,22 @@ def test_every_kind_of_kernel_is_right_at_other_vector_widths(tmp_path, device):
         op("MatMul", graph.input(5, 9, dtype="float16"), graph.weight(9, 20, dtype="float16")), relative=1e-3
     )
     graph.verify(tmp_path, device)
+
+
+@pytest.mark.parametrize(
+    ("device", "integers", "floats"),
+    [
+        ("android-arm64", "smlal", "fmla"),
+        ("apple-m1", "sdot", "fmla"),
+        ("armv7-linux", "vmlal.s16", r"vm(ul|la)\.f32\sq"),
+        ("wasm", "i32x4.dot_i16x8_s", "f32x4.mul"),
+        ("windows-x86-64", "vpmaddwd", r"vfmadd\d+ps.*ymm"),
+    ],
+)
+def test_every_system_gets_its_own_vector_instructions(device, integers, floats):
+    graph = extremes()[0]
+    graph.check(graph.op("MatMul", graph.input(7, 40), graph.weight(40, 32)))
+    parts = split_model(graph.model())
+    plan = compile_model(parts.graph, machine_for(platform(device)), {}, parts.values).code.plan
+    assembly = generate(plan.routines.functions, plan.target).inspect_source("asm")
+    assert min(len(re.findall(pattern, assembly)) for pattern in (integers, floats)) >= 8

@@ -229,12 +229,11 @@ class RandomGraph:
             largest = max(1, *(abs(a[np.isfinite(a)]).max(initial=0) for a in floats))
             size = np.where(np.isfinite(value.array), largest if rounds == ABSOLUTE else abs(value.array), 0)
             size = _NOISE[dtype.name] * size + 4 * np.finfo(dtype).tiny
-            noise = [
-                (0.5 + self.random.random(value.shape)) * self.random.choice([-1, 1], value.shape)
-                for _ in "ab"
-            ]
+            # Each has its own magnitude, or all would cancel the inputs' noise where one does.
+            signs = [self.random.choice([-1, 1], value.shape) for _ in "ab"]
+            noise = [(0.5 + self.random.random(value.shape)) * sign for sign in (*signs, *np.negative(signs))]
             with np.errstate(all="ignore"):
-                moved = zip(value.shadows, [*noise, *np.negative(noise)], strict=True)
+                moved = zip(value.shadows, noise, strict=True)
                 value.shadows = [np.asarray(shadow + size * by, dtype) for shadow, by in moved]
             value.exact = False
         # A library need not keep the sign of a zero.
@@ -290,7 +289,7 @@ def _references(node, feed, opset):
 #: ONNX's own implementation of these goes through float32, or differs from the specification.
 _NOT_IN_FLOAT64 = {"Erf", "LRN", "LpPool"}
 #: Both references round these to float32 on the way.
-_THROUGH_FLOAT32 = {"Gelu", "GridSample", "GroupNormalization"}
+_THROUGH_FLOAT32 = {"Gelu", "GridSample", "GroupNormalization", "Shrink"}
 
 
 def _attempt(function, arrays):

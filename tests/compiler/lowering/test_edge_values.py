@@ -168,6 +168,10 @@ def test_what_random_graphs_found(tmp_path):
     check(op("ScatterElements", graph.input(2, 8, 4), places, graph.input(2, 3, 2), reduction="min"))
     image, filters = graph.values((1, 33, 5, 6), "uint8"), graph.input(18, 33, 3, 1, dtype="uint8")
     check(op("ConvInteger", graph.parameter(image), filters, graph.given(np.uint8(147)), pads=[1, 1, 0, 1]))
+    column = op("Transpose", graph.input(2, 2, 5, 3, 1), perm=[3, 0, 1, 2, 4])
+    check(op("Conv", column, graph.weight(3, 2, 2, 1, 1)))
+    padded = op("Pad", graph.given([1, 2]), [1, 1], 2**62 + 1)
+    check(op("Sub", padded, 2**62))
     grid = graph.input(2, 3, 4, 2)
     for number, mode in enumerate(["linear", "nearest", "cubic"] * 3):
         padding = ["zeros", "border", "reflection"][number // 3]

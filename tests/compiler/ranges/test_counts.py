@@ -133,3 +133,12 @@ def test_a_scan_with_a_branch_and_a_loop_inside(tmp_path):
     for steps in (30, 1, 7):
         x = random.standard_normal((4, steps), "float32")
         assert_agrees(tmp_path, model, s=np.ones(4, "float32"), x=x)
+
+
+def test_too_few_elements_for_a_window_are_an_error(tmp_path):
+    text = """(float[1,2,9] x, bool[9] kept) => (float[1,2,?] y) {
+        some = Compress<axis = 2>(x, kept)  y = MaxPool<kernel_shape = [4]>(some) }"""
+    model, x = built(tmp_path, text), np.random.default_rng(0).standard_normal((1, 2, 9), "float32")
+    assert_agrees(tmp_path, model, x=x, kept=np.arange(9) % 2 == 0)
+    with pytest.raises(ModelError, match="too few"):
+        model(x, np.arange(9) < 2)

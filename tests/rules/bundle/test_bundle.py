@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -168,3 +169,64 @@ def test_another_path_cache_zone_locale_and_umask_give_the_same_bytes(space, tmp
 def test_a_wrong_epoch_is_refused(space, tmp_path):
     copy = Workspace(shutil.copytree(space.root, tmp_path / "copy"), space.cache)
     assert "whole seconds" in copy.build("//:release", env={"SOURCE_DATE_EPOCH": "today"}, code=2).stderr
+
+
+OTHER_FORMS = """
+[target.deploy.static]
+rule = "tvm_library"
+model = "//:model"
+device = "x86-64-v3"
+dims = { batch = 2 }
+params = "separate"
+link = "static"
+symbol = "tiny"
+
+[target.other]
+linked = { rule = "bundle", targets = ["//deploy:static"] }
+My-Model = { rule = "bundle", targets = ["//deploy:server", "//:notes"], format = "wheel", version = "2rc1" }
+mixed = { rule = "bundle", targets = ["//deploy:server", "//deploy:arm"], format = "wheel" }
+archive = { rule = "bundle", targets = ["//deploy:static"], format = "wheel" }
+empty = { rule = "bundle", targets = ["//:notes"], format = "wheel" }
+"""
+
+
+@pytest.fixture(scope="module")
+def others(space, tmp_path_factory):
+    others = space.copy(tmp_path_factory.mktemp("others") / "workspace", space.cache)
+    others.write("buildfile.toml", BUILD_FILE + OTHER_FORMS)
+    others.first = others.build("-k", "//other/...", code=1)
+    return others
+
+
+def test_a_static_library_tests_itself(others, tmp_path):
+    subprocess.run(["tar", "xzf", others / "out/other/linked/linked.tar.gz", "-C", tmp_path], check=True)
+    folder = tmp_path / "linked/deploy/static"
+    assert {"libmodel.a", "tiny.h"} <= {path.name for path in folder.iterdir()}
+    assert run(folder / "selftest").stdout.endswith("self-test passed\n")
+
+
+def test_a_wheel_is_named_after_its_target_and_holds_parameters_and_other_files(others, tmp_path):
+    wheel = others / "out/other/My-Model/my_model-2rc1-py3-none-manylinux_2_28_x86_64.whl"
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "-t", tmp_path, wheel], check=True)
+    script = "import my_model; print(my_model.MODELS, my_model.load().param_names)"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed == "('deploy/server',) ['fc.bias', 'fc.weight']\n"
+    assert (tmp_path / "my_model/notes/über notes.txt").read_text() == "read me\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("mixed", "one platform"), ("archive", 'link = "shared"'), ("empty", "needs a tvm_library")],
+)
+def test_what_a_wheel_cannot_hold_is_refused(others, name, message):
+    assert message in others.first.targets[f"//other:{name}"]["error"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("2rc1", "v2 final", "expected a version"), ("My-Model", "json", "Rename the target")],
+)
+def test_a_wheel_needs_a_valid_name_and_version(others, tmp_path, old, new, message):
+    copy = others.copy(tmp_path / "copy")
+    copy.edit("buildfile.toml", old, new)
+    assert message in copy.run("build", "-n", "//other/...", code=2).stderr

@@ -129,3 +129,18 @@ def test_a_model_that_needs_more_says_which_option():
 def test_a_config_names_only_a_model_class(name):
     with pytest.raises(UsageError, match=f"no model class {name}"):
         probe(None, f"transformers:{name}", config={"model_type": "bert"})
+
+
+def test_ranges_come_from_the_configuration_and_end_where_the_model_does():
+    import transformers
+
+    tiny = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    # RoBERTa keeps two of its positions for padding.
+    text = transformers.RobertaModel(transformers.RobertaConfig(max_position_embeddings=66, **tiny))
+    assert probe(text)["dims"] == {"batch": 1, "sequence": {"max": 64, "typical": 32}}
+    assert probe(text, dims={"sequence": 9})["dims"] == {"batch": 1, "sequence": 9}
+
+    layers = {"conv_dim": [4, 4], "conv_kernel": [10, 4], "conv_stride": [5, 4]}
+    config = transformers.Wav2Vec2Config(num_conv_pos_embedding_groups=1, **tiny, **layers)
+    found = probe(transformers.Wav2Vec2Model(config), preprocessor={"sampling_rate": 100})
+    assert found["dims"]["samples"] == {"min": 25, "max": 3000, "typical": 400}

@@ -201,7 +201,8 @@ MB_PUBLIC const char *MB_NAME(error)(int code) {
   case MB_CODE(ERROR_OVERLAP): return "an output overlaps an input or another output";
   case MB_CODE(ERROR_BUSY): return "another thread is running this instance; open one for each thread";
   case MB_CODE(ERROR_DIM): return "a dimension is unknown, has not been set, or has a size outside its range";
-  case MB_CODE(ERROR_CAPACITY): return "a result has more elements than the max in `dims` allows";
+  case MB_CODE(ERROR_CAPACITY):
+    return "a result has more elements than the max in `dims` allows, or too few for the next operator";
   default: return "this is not one of the model's error codes";
   }
 }

@@ -80,7 +80,7 @@ static int mb_tvm_call(const mb_entry *entry, const size_t *positions, const TVM
   mb_tvm_team team = {.team = {mb_tvm_share}};
   int fits = mb_execute(entry, bases, &team.team);
 #if MB_SYMBOLS
-  if (!fits) return mb_tvm_error("a result has more elements than the max in `dims` allows");
+  if (!fits) return mb_tvm_error("a result has more elements than the max in `dims` allows, or too few");
   int64_t extents[MB_EXTENTS + 1], *next = extents;
   mb_shapes(sizes, 1, extents);
   for (int i = 0; i < MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS); next += mb_tensors[i++].rank) {

@@ -28,7 +28,14 @@ def _pad(node: Node) -> Expr:
     for position, axis in enumerate(node.known(3, range(len(shape(x))))):
         widths[2 * axis], widths[2 * axis + 1] = amounts[position :: len(amounts) // 2]
     if mode == "constant":
-        return relax.op.nn.pad(x, widths, pad_value=float(node.scalar(2, node.get("value", 0))))
+        value = node.scalar(2, node.get("value", 0))
+        if isinstance(value, int) and float(value) != value:
+            # The attribute is a float, which has too few digits.
+            inside = relax.op.nn.pad(relax.op.broadcast_to(relax.const(1, "int8"), shape(x)), widths)
+            return relax.op.where(
+                relax.op.astype(inside, "bool"), relax.op.nn.pad(x, widths), node.number(value)
+            )
+        return relax.op.nn.pad(x, widths, pad_value=float(value))
     for axis, (size, before, after) in enumerate(zip(shape(x), widths[::2], widths[1::2], strict=True)):
         if before or after:
             kept = np.arange(max(0, -before), size + min(0, after))

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,11 @@ def probe(context: Context) -> None:
         notes.insert(0, f"Inputs: {', '.join(f'{spec.name} {spec}' for spec in map(_spec, inputs))}.")
     declared = DeclaredModel(model, [spec["name"] for spec in inputs], None).eval()
     ranges = pretrained.ranges(model, given.preprocessor)
-    sizes = choose_dims(given.dims, [_spec(spec) for spec in inputs], declared.run, ranges)
+    # The lowest ids are special, and padding takes up no position.
+    specs = [
+        replace(s, range=(3, 4)) if ranges and s.name.endswith("input_ids") else s for s in map(_spec, inputs)
+    ]
+    sizes = choose_dims(given.dims, specs, declared.run, ranges)
     ModuleResults(
         dims=sizes.dims,
         sample_dims=sizes.sample_dims,
