@@ -42,6 +42,8 @@ IMAGES = {
     "mean": [1.0],
     "std": [2.0],
     "layout": "hwc",
+    "interpolation": "bicubic",
+    "raw": True,
 }
 # A rule, its attributes, and another value for each.
 CASES = [
@@ -68,6 +70,7 @@ CASES = [
         {"dims": {"n": 3}, "opset": 21, "precision": "fp32", "keep_fp32": ["a"], **SCORED, **CODE},
     ),
     *((Onnx, EXPORT, {"inputs": [INPUT | {name: value}]}) for name, value in INPUTS.items()),
+    (Dataset, {"path": "a", "images": {"resize": 3}}, {"images": {"resize": 3, "crop": False}}),
     *((Dataset, {"path": "a", "images": {}}, {"images": {name: value}}) for name, value in IMAGES.items()),
     (Quantize, {"model": ":m", "calibration": ":c"}, {"model": ":n", "mode": "dynamic", "calibration": ":d"}),
     (Quantize, {"model": ":m", "calibration": ":c"}, {"method": "minmax", "per_channel": False, **SCORED}),
@@ -92,7 +95,7 @@ def test_no_attribute_is_left_out_above():
     for rule in rules:
         tried = {name for each, _, changes in CASES if each is rule for name in changes}
         assert tried == {field.alias or name for name, field in rule.model_fields.items()} - {"timeout"}
-    for table, tried in ((Check, CHECKS), (ModelInput, INPUTS), (Images, IMAGES)):
+    for table, tried in ((Check, CHECKS), (ModelInput, INPUTS), (Images, IMAGES | {"crop": False})):
         assert tried.keys() == table.model_fields.keys()
 
 

@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import json
+import os
 import pickle
 import resource
 import sys
@@ -225,7 +226,8 @@ def test_more_shards_than_a_process_may_open_by_default(weights, tmp_path):
     state = {f"layer{n}.weight": torch.full((1,), n) for n in range(300)}
     dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path / "saved", False, False), no_dist=True)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    # Earlier tests may have left files open in this process.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 100, limits[1]))
     try:
         assert_same(weights(tmp_path / "saved"), state)
     finally:

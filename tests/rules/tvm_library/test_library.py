@@ -99,9 +99,12 @@ def space(tmp_path_factory):
     np.savez(space / "data.npz", **SAMPLES, labels=classify(SAMPLES, weights_for(0)).argmax(1))
     nodes = [
         helper.make_node("Det", ["x"], ["volume"], name="measure"),
-        helper.make_node("Unique", ["volume"], ["y"], name="sift"),
+        helper.make_node("CenterCropPad", ["volume", "two"], ["y"], name="crop"),
     ]
-    onnx.save(model_of(nodes, [("x", FLOAT, [3, 2, 2])], [("y", FLOAT, ["n"])], {}), space / "odd.onnx")
+    onnx.save(
+        model_of(nodes, [("x", FLOAT, [3, 2, 2])], [("y", FLOAT, [2])], {"two": np.array([2])}),
+        space / "odd.onnx",
+    )
     return space
 
 
@@ -193,7 +196,7 @@ def test_wrong_numbers_from_the_emulator_fail_the_build_and_leave_nothing(space,
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("operators", ["Det: measure", "Unique: sift"]),
+        ("operators", ["Det: measure", "CenterCropPad: crop"]),
         ("dims", ["batch", "dims"]),
         ("size", ["above check.max_bytes = 1,000"]),
         ("latency", ["above check.max_latency_ms"]),
