@@ -124,7 +124,8 @@ def against_fixed(workspace: Workspace, name: str, kind: str, model: Path) -> It
     yield f"{title}: size", ranged["metrics"]["bytes"] / fixed["metrics"]["bytes"], 1.05
     sizes = {dim: Range(**given).resolved() for dim, given in RANGED[name][1].items()}
     one = {dim: each.typical for dim, each in sizes.items()}
-    yield f"{title}: compile time", compile_seconds(model, sizes) / compile_seconds(model, one), 2
+    turns = [[compile_seconds(model, dims) for dims in (sizes, one)] for _ in range(3)]
+    yield f"{title}: compile time", median(a / b for a, b in turns), 2
 
 
 def measure(workspace: Workspace, name: str) -> Iterator[Row]:

@@ -51,8 +51,8 @@ class Counts:
         self.origins: dict[str, tuple[str, bool]] = {}
         #: What has been counted, by whatever its converter knows it by, so that equal counts are one symbol.
         self.remembered: dict[object, Any] = {}
-        #: For a value that is a mask in another shape or type, that mask. As many of their elements are set.
-        self.masks: dict[object, object] = {}
+        #: For a value made from a mask: that mask, and how many copies of it it holds.
+        self.masks: dict[object, tuple[object, Extent]] = {}
 
     def marker(self, value: Any, most: int, origin: str = "", unbounded: bool = False) -> Any:
         """A tensor whose length is `value`, held to between 0 and `most`."""

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from modelbuild_rules.shared.checks.reference import Reference
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import OnnxModel
-from modelbuild_rules.shared.graphs.inference import resolve_casts
+from modelbuild_rules.shared.graphs.inference import infer_values, resolve_casts
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT = ("GRU", "LSTM", "RNN")
@@ -27,6 +27,8 @@ def folded(original: OnnxModel) -> OnnxModel:
     del graph.value_info[:]
     resolve_casts(model.proto)
     _drop_copies(model.proto)
+    if any(node.op_type in RECURRENT for node in graph.node):
+        _store_known_extents(model.proto)
     _store_computed_weights(model)
     _fold_batch_norms(model)
     walk.prune(graph)
@@ -69,6 +71,19 @@ def _drop_copies(proto: onnx.ModelProto) -> None:
             sources[node.output[0]] = sources.get(node.input[0], node.input[0])
     walk.keep(graph.node, lambda node: node.output[0] not in sources)
     walk.rename(graph, sources)
+
+
+def _store_known_extents(proto: onnx.ModelProto) -> None:
+    """The exporter reorders a cell's gates by the width of its state, which it asks of an activation."""
+    types = infer_values(proto)
+    for node in proto.graph.node:
+        if node.op_type == "Shape" and node.input[0] in types and types[node.input[0]].HasField("shape"):
+            dims = types[node.input[0]].shape.dim[
+                walk.attribute(node, "start", 0) : walk.attribute(node, "end")
+            ]
+            if all(dim.HasField("dim_value") for dim in dims):
+                value = numpy_helper.from_array(np.array([dim.dim_value for dim in dims], np.int64))
+                node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, node.name, value=value))
 
 
 def _store_computed_weights(model: OnnxModel) -> None:

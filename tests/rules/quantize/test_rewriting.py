@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from modelbuild_rules.onnx.half import to_half, with_rounding
 from modelbuild_rules.quantize.arithmetic import PORTABLE, Arithmetic
@@ -109,3 +110,19 @@ def test_a_table_that_a_product_shares_stays_one_tensor(tmp_path, scheme):
     assert [array.dtype for array in stored(model.proto.graph).values() if array.size > 300] == ["int8"]
     for name, expected in Reference(original)(feed).items():
         assert relative_error(Reference(model)(feed)[name], expected) < 0.03
+
+
+class Cells(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.lstm = torch.nn.GRU(8, 16, batch_first=True), torch.nn.LSTM(16, 16, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(self.gru(x)[0])[0]
+
+
+def test_cells_as_pytorch_exports_them_with_a_dynamic_batch_are_layers(tmp_path):
+    shapes = ({0: torch.export.Dim.AUTO},)
+    program = torch.onnx.export(Cells().eval(), (torch.ones(2, 5, 8),), dynamic_shapes=shapes, optimize=False)
+    quantizer = Quantizer(OnnxModel(program.model_proto, tmp_path), PORTABLE, [], list, tmp_path)
+    assert [layer.operator for layer in quantizer.all_layers] == ["GRU", "LSTM"]

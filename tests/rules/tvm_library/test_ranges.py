@@ -25,6 +25,7 @@ class Net(nn.Module):
         h = self.mix((x @ x.transpose(1, 2) / 64).softmax(-1) @ x)
         low = x < 0
         h[low] = x[low] * 2
+        h[x[..., 0] > 0.5] = -1.0
         return {"states": h, "early": x[ids < 10]}
 
 class Unrolled(Net):

@@ -22,39 +22,37 @@ def _scalar(x: Expr, kind: str) -> Expr:
 
 
 def _true_positions(node: Node, mask: Expr, key: object = None) -> Expr:
-    """In the flattened mask. Masks that are one value, `key`, or rearrange one, get the same count."""
+    """In the flattened mask. Masks that are one value, `key`, or rearrange or repeat one, share a count."""
     mask = node.emit(relax.op.astype(_flat(node.emit(mask)), "bool"))
-    (size,), counts, key = shape(mask), node.counts, node.counts.masks.get(key, key)
+    (size,), counts = shape(mask), node.counts
+    key, copies = counts.masks.get(key, (key, 1))
     found = primitive(node.builder, "compact", [mask], [size + 1], "int64")
     if key is None or key not in counts.remembered:
-        counts.remembered[key] = counts.of(part(found, 0, 0, 1), upper(size), node.result)
-    return node.emit(part(found, 0, 1, counts.remembered[key]))
+        each = part(found, 0, 0, 1) / tensor(larger(1, copies))
+        counts.remembered[key] = counts.of(node.emit(each), upper(size // copies), node.result)
+    return node.emit(part(found, 0, 1, counts.remembered[key] * copies))
 
 
 def follow_mask(node: Node, result: object) -> None:
-    """Notes a result that is its node's input, a mask, in another shape or type."""
+    """Notes a result that is its node's input, a mask, in another shape or type, or repeated."""
     masks, source = node.counts.masks, node.identity(0) if node.proto.op_type in _KEEPING else None
     is_tensor = source is not None and isinstance(result, ir.Var) and isinstance(result.ty, relax.TensorType)
-    if (
-        is_tensor
-        and (source in masks or dtype(source) == "bool")
-        and prod(shape(source)) == prod(shape(result))
-    ):
-        masks[result] = masks.get(source, source)
+    if is_tensor and (source in masks or dtype(source) == "bool") and (size := prod(shape(source))):
+        mask, copies = masks.get(source, (source, 1))
+        if prod(shape(result)) % size == 0:
+            masks[result] = mask, copies * (prod(shape(result)) // size)
 
 
 def known_sum(node: Node) -> Sizes | None:
     """The sum of a mask that has been counted. PyTorch makes a shape of it, to assign through the mask."""
-    mask = node.counts.masks.get(node.identity(0)) if node.proto.op_type == "ReduceSum" else None
-    if mask is None or mask not in node.counts.remembered or dtype(node[0]) not in ("int32", "int64"):
+    if node.proto.op_type != "ReduceSum" or node.identity(0) not in node.counts.masks:
         return None
-    rank = len(shape(node[0]))
+    (mask, copies), rank = node.counts.masks[node.identity(0)], len(shape(node[0]))
+    if mask not in node.counts.remembered or dtype(node[0]) not in ("int32", "int64") or not node.is_known(1):
+        return None
     axes = node.known(1, node.get("axes")) or ([] if node.get("noop_with_empty_axes") else range(rank))
-    if len(axes) < rank:
-        return None
-    return Sizes(
-        np.full([1] * rank * node.get("keepdims", 1), node.counts.remembered[mask], object), dtype(node[0])
-    )
+    total = np.full([1] * rank * node.get("keepdims", 1), node.counts.remembered[mask] * copies, object)
+    return Sizes(total, dtype(node[0])) if len(axes) == rank else None
 
 
 def _coordinates(flat: Expr, extents: tuple[Extent, ...]) -> list[Expr]:
