@@ -66,7 +66,9 @@ def _evaluate(node: onnx.NodeProto, inputs: dict[str, np.ndarray], opset: int) -
     except Exception:
         # It refuses what it lacks with every kind of exception. The converter may have it, or says why not.
         return None
-    return [np.array(next(results)) if name else np.empty(0) for name in node.output]
+    # NumPy widens the integers that it sums.
+    kind = inputs["x0"].dtype if node.op_type.startswith(("Reduce", "CumSum")) else None
+    return [np.array(next(results), kind) if name else np.empty(0) for name in node.output]
 
 
 def _empty_results(node: onnx.NodeProto, inputs: dict[str, Any], opset: int) -> list[np.ndarray] | None:

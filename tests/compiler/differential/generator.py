@@ -261,6 +261,13 @@ def _references(node, feed, opset):
     # ONNX's own pools take NaN for padding.
     if wide and (node.op_type in _THROUGH_FLOAT32 or ("Pool" in node.op_type and np.isnan(wide[0]).any())):
         raise Discard
+    # Its transposed convolution gives every group the first one's bias.
+    if (
+        wide
+        and node.op_type == "ConvTranspose"
+        and any(a.name == "group" and a.i > 1 for a in node.attribute)
+    ):
+        raise Discard
 
     def own(arrays):
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

@@ -172,6 +172,7 @@ def test_what_random_graphs_found(tmp_path):
     check(op("Conv", column, graph.weight(3, 2, 2, 1, 1)))
     padded = op("Pad", graph.given([1, 2]), [1, 1], 2**62 + 1)
     check(op("Sub", padded, 2**62))
+    check(op("Mul", op("ReduceSumSquare", np.int32([[1, 2]])), graph.given(np.int32(-3))))
     grid = graph.input(2, 3, 4, 2)
     for number, mode in enumerate(["linear", "nearest", "cubic"] * 3):
         padding = ["zeros", "border", "reflection"][number // 3]
