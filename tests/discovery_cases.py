@@ -171,6 +171,10 @@ FILES = {
     ),
     "link_resolved": Case("return (HERE / 'current/a').resolve().read_text()", retarget),
     "link_from_temporary": Case("return sh(f'cd $(mktemp -d) && ln -s {HERE} l && cat l/a')", file()),
+    "size": Case("return os.path.getsize('a')", lambda here, outside, value: put(here / "a", "x" * value)),
+    "pickled_open": Case(
+        "import pickle; return type('A', (), {'f': pickle.loads(pickle.dumps(open))})().f('a').read()", file()
+    ),
     "read_then_rewritten": Case("text = read('a'); pathlib.Path('a').write_text(text); return text", file()),
 }
 VARIABLES = {

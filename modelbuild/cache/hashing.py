@@ -12,8 +12,11 @@ from modelbuild.core.plans import Digest
 _CHUNK = 1 << 20
 
 
-def of_file(path: str, copy_to: str | None = None) -> Digest:
-    """Hashes a file, and in the same pass writes the very bytes that were hashed to `copy_to`."""
+def of_file(path: str | int, copy_to: str | None = None) -> Digest:
+    """Hashes a file, and in the same pass writes the very bytes that were hashed to `copy_to`.
+
+    A descriptor is closed.
+    """
     hasher = blake3()
     with open(path, "rb", buffering=0) as source, open(copy_to, "wb") if copy_to else nullcontext() as copy:
         status = os.fstat(source.fileno())

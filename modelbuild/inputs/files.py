@@ -15,7 +15,7 @@ _TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_020_000_000
 
 
-def _signature(status: os.stat_result) -> str:
+def signature_of(status: os.stat_result) -> str:
     # No program can set ctime, so an edit that restores size and mtime still shows.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
@@ -23,13 +23,22 @@ def _signature(status: os.stat_result) -> str:
 def signature(path: str) -> str | None:
     """A text that changes whenever the file does, provided that it was taken by `settled_digest`."""
     try:
-        return _signature(os.stat(path))
+        return signature_of(os.stat(path))
     except OSError:
         return None
 
 
 def first_changed(signatures: Mapping[str, str]) -> str | None:
     return next((path for path, before in signatures.items() if signature(path) != before), None)
+
+
+def _tick_ends(status: os.stat_result) -> int:
+    return status.st_ctime_ns + (_TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS)
+
+
+def is_older(status: os.stat_result, moment_ns: int) -> bool:
+    """Whether any edit from that moment on changes the file's signature."""
+    return _tick_ends(status) <= moment_ns
 
 
 def settled_digest(path: str) -> tuple[Digest, str, bool]:
@@ -39,11 +48,10 @@ def settled_digest(path: str) -> tuple[Digest, str, bool]:
     for the tick to pass before it reads.
     """
     status = os.stat(path)
-    tick = _TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS
-    remaining = status.st_ctime_ns + tick - time.time_ns()
+    remaining = _tick_ends(status) - time.time_ns()
     if 0 < remaining <= _TICK_NS:
         time.sleep(remaining / 1e9)
-    return hashing.of_file(path), _signature(status), remaining <= _TICK_NS
+    return hashing.of_file(path), signature_of(status), remaining <= _TICK_NS
 
 
 class FileDigests:
@@ -69,7 +77,7 @@ class FileDigests:
             return None
         digest: Any
         known, _, digest = (self._journal.get(path) if self._journal else "").partition(" ")
-        if known != _signature(status):
+        if known != signature_of(status):
             try:
                 digest, known, settled = settled_digest(absolute)
             except FileNotFoundError:

@@ -45,6 +45,13 @@ class FileLog:
             if operation in ("read", "execute", "update", "move") and self._before["file", path]:
                 self.read[path] = None
 
+    def note_earlier(self, operation: Operation, path: str, digest: str, signature: str) -> None:
+        """Of a file that was as described from before the step began until it was read or looked at."""
+        self._before["file", path] = digest
+        self._observer.files.signatures[path] = signature
+        if operation == "read":
+            self.read[path] = None
+
     def note_import(self, stem: str) -> None:
         if not self._is_made(stem):
             self._observe("import", stem)

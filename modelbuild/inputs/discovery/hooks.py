@@ -3,6 +3,7 @@
 Processes forked from this one keep the hooks. When they are traced, they reach the same recorder.
 """
 
+import builtins
 import contextlib
 import importlib.machinery
 import importlib.metadata
@@ -18,6 +19,7 @@ from typing import Any
 
 from modelbuild.inputs import variables
 from modelbuild.inputs.discovery.recorder import Recorder
+from modelbuild.inputs.discovery.shortcuts import Builtin, Shortcuts
 from modelbuild.system import syscalls, tracing
 from modelbuild.system.syscalls import Operation
 
@@ -36,6 +38,7 @@ _WRAPPED: dict[str, Operation] = {"stat": "stat", "lstat": "stat", "access": "st
 _FINDERS = ("importlib._bootstrap", "_frozen_importlib", "importlib.metadata", "importlib_metadata")
 #: A variable that these read is read by their caller.
 _ACCESSORS = ("os", "collections.abc", "_collections_abc", "posixpath", "pathlib", "string", "collections")
+_OWN = os.path.join(os.path.dirname(__file__), "")
 
 
 class Hooks:
@@ -46,6 +49,7 @@ class Hooks:
         self._zones = recorder.zones
         self._traced = traced
         self._process = os.getpid()
+        self._shortcuts = Shortcuts(self._zones)
         self._said: set[str] = set()
         #: The variables that the step has set, and the names that listing them all gave last.
         self._assigned: set[str] = set()
@@ -57,7 +61,10 @@ class Hooks:
     def __enter__(self) -> None:
         sys.addaudithook(self._audit)
         for name, operation in _WRAPPED.items():
-            self._patch(os, name, self._noting(getattr(os, name), operation))
+            function = getattr(os, name)
+            if self._traced and name in ("stat", "lstat"):
+                function = _standing_for(function, self._shortcuts.status(function))
+            self._patch(os, name, self._noting(function, operation))
         environ, points = type(os.environ), importlib.metadata.EntryPoints
         self._spy(environ, "__getitem__", self._variable_read)
         self._spy(environ, "__setitem__", lambda name, _: self._assigned.add(os.fsdecode(name)))
@@ -68,13 +75,14 @@ class Hooks:
         sys.meta_path.insert(0, self)
         self._undo.callback(sys.meta_path.remove, self)
         if self._traced:
-            self._spare_the_tracer()
+            self._take_shortcuts()
             syscalls.install_filter()
         self._active = True
 
     def __exit__(self, *_: object) -> None:
         if os.getpid() != self._process:
             return  # A fork of the step has ended, and the step goes on.
+        self._tell("taken", self._shortcuts.taken())
         files = {name: getattr(m, "__dict__", {}).get("__file__") for name, m in list(sys.modules.items())}
         self._tell(
             "end",
@@ -101,36 +109,13 @@ class Hooks:
             if folders or path is None:
                 self._tell("import", name, folders, path is None and self._is_direct())
 
-    def _spare_the_tracer(self) -> None:
-        """Importing torch names installed files 40,000 times, and each stop would take 0.1 ms."""
-        importer, opened = sys.modules["_frozen_importlib_external"], set[str]()
-
-        def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
-            def status(path: Any, *, dir_fd: int | None = None, **options: Any) -> Any:
-                name = os.fspath(path) if isinstance(path, os.PathLike) else path
-                if dir_fd is None and self._zones.status_says_nothing(name):
-                    dir_fd = syscalls.UNWATCHED
-                return function(path, dir_fd=dir_fd, **options)
-
-            return _standing_for(function, status)
-
-        def open_code(path: str) -> Any:
-            # The first file of a package is seen, and stands for the rest.
-            if self._zones.status_says_nothing(path) and path not in self._zones.landmarks:
-                zone, name = self._zones.of(path)
-                if zone != "site" or (top := name.partition("/")[0]) in opened:
-                    return open(os.open(path, os.O_RDONLY, dir_fd=syscalls.UNWATCHED), "rb")
-                opened.update([top] * os.path.exists(path))
-            return io.open_code(path)
-
-        def get_data(loader: Any, path: Any) -> bytes:
-            with open_code(os.fspath(path)) as file:
-                return file.read()
-
-        for name in ("stat", "lstat"):
-            self._patch(os, name, self._noting(unwatched(getattr(posix, name)), "stat"))
-        self._patch(importer, "_path_stat", unwatched(posix.stat))
-        self._patch(importlib.machinery.SourceFileLoader, "get_data", get_data)
+    def _take_shortcuts(self) -> None:
+        shortcuts, loader = self._shortcuts, importlib.machinery.SourceFileLoader
+        self._patch(sys.modules["_frozen_importlib_external"], "_path_stat", shortcuts.status(posix.stat))
+        self._patch(loader, "get_data", lambda _, path: shortcuts.code(os.fspath(path)))
+        opening = Builtin(io.open, shortcuts.open)
+        for module in builtins, io:
+            self._patch(module, "open", opening)
 
     def _tell(self, *message: object, again: bool = False) -> None:
         if not self._active or getattr(self._state, "busy", False):
@@ -254,7 +239,7 @@ def _standing_for(function: Callable[..., Any], wrapper: Callable[..., Any]) -> 
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_code.co_filename != __file__:
+        if not frame.f_code.co_filename.startswith(_OWN):
             yield frame
         frame = frame.f_back
 

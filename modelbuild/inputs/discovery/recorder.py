@@ -82,7 +82,7 @@ class Recorder:
         if thread in self._importing and operation == "read":
             self._importing.remove(thread)
             return
-        for spelled in [f"{name}/{path}" for name in self._entered.get(base, [base])] if base else [path]:
+        for spelled in self._spellings(base, path):
             try:
                 if spelled.startswith("/"):
                     self._access(operation, spelled, direct)
@@ -130,6 +130,9 @@ class Recorder:
         if outside and "~/" in code:
             self._observe("env:HOME")
         return dict(sorted(self._found.items()))
+
+    def _spellings(self, base: str, path: str) -> list[str]:
+        return [f"{name}/{path}" for name in self._entered.get(base, [base])] if base else [path]
 
     def _access(self, operation: Operation, spelled: str, direct: bool) -> None:
         path = normal(spelled)
@@ -185,6 +188,12 @@ class Recorder:
 
     def _on_access(self, thread: int, operation: Operation, base: str, path: str, direct: bool) -> None:
         self.access(operation, base, path, thread, direct)
+
+    def _on_taken(self, _: int, files: list[tuple[str, str, Operation, str, str]]) -> None:
+        for base, name, operation, digest, signature in files:
+            for path in map(normal, self._spellings(base, name)):
+                if self.zones.is_users(path) and not self._is_program(operation, path):
+                    self._files.note_earlier(operation, path, digest, signature)
 
     def _on_importing(self, thread: int) -> None:
         self._importing.add(thread)

@@ -127,9 +127,10 @@ def test_installing_a_plugin_rebuilds_what_looks_for_them(world):
     assert world.outcome.statuses["//neither:t"] == "cached"
 
 
-def test_a_file_edited_after_a_subprocess_read_it_is_read_again(world):
+@pytest.mark.parametrize("reading", ["sh('cat a')", "read('a')"])
+def test_a_file_edited_after_the_step_read_it_is_read_again(world, reading):
     # The editor stands outside the step: it is the test, for which the step waits on a pipe.
-    world.add("edited", f"text = sh('cat a'); text == '1' and read('{world.outside}/pipe'); return text")
+    world.add("edited", f"text = {reading}; text == '1' and read('{world.outside}/pipe'); return text")
     put(world.workspace / "edited/a", 1)
     world.outside.mkdir()
     os.mkfifo(world.outside / "pipe")
