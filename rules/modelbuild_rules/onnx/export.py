@@ -10,12 +10,12 @@ import torch
 
 from modelbuild.api import ActionError, Context
 from modelbuild_rules.onnx.cleanup import clean_up, inline_constants
-from modelbuild_rules.onnx.construct import construct
 from modelbuild_rules.onnx.declared import PREFIX, DeclaredModel
 from modelbuild_rules.onnx.expected import write_expected
 from modelbuild_rules.onnx.opsets import OLDEST_EXPORTED, at_opset, graph_of
 from modelbuild_rules.onnx.state import CarriedState
-from modelbuild_rules.onnx.steps import ExportArguments, ExportResults
+from modelbuild_rules.onnx.steps import ExportArguments, ExportResults, LoadingResults
+from modelbuild_rules.onnx.stored import model_of
 from modelbuild_rules.onnx.translations import translations
 from modelbuild_rules.shared.checks.edge_cases import edge_cases
 from modelbuild_rules.shared.checks.samples import Feed, seeded_samples
@@ -37,12 +37,9 @@ _LARGEST_REPORTED = 2**20
 
 def export(context: Context) -> None:
     args = ExportArguments.of(context)
-    model, notes = construct(context)
-    notes.report(context)
-    if removed := notes.prefix_removed:
-        context.warn(f"the weights fit the model once the prefix '{removed}' is removed from every key")
-    if (added := notes.prefix_added) not in (None, "module."):
-        context.warn(f"the weights fit the model once the prefix '{added}' is added to every key")
+    model, notes = model_of(context)
+    if notes:
+        _report_loading(context, notes)
 
     inputs = tuple(InputSpec(spec.name, np.dtype(spec.dtype), spec.shape, spec.range) for spec in args.inputs)
     sizes = default_sizes(inputs)
@@ -79,6 +76,14 @@ def export(context: Context) -> None:
         with contextlib.suppress(ActionError):
             expected[number] = model.run(feed)
     write_expected(context.out, expected)
+
+
+def _report_loading(context: Context, notes: LoadingResults) -> None:
+    notes.report(context)
+    if removed := notes.prefix_removed:
+        context.warn(f"the weights fit the model once the prefix '{removed}' is removed from every key")
+    if (added := notes.prefix_added) not in (None, "module."):
+        context.warn(f"the weights fit the model once the prefix '{added}' is added to every key")
 
 
 def _feed(inputs: tuple[InputSpec, ...], dims: dict[str, int], seed: int = 0) -> Feed:
@@ -152,6 +157,8 @@ def _trace(
         )
     except Exception as error:
         causes = list(_causes(error))
+        if isinstance(causes[-1], ActionError):
+            raise causes[-1] from None
         in_users_code = [text for text in map(users_traceback, causes) if ", in " in text.partition("\n")[0]]
         raise ActionError(
             f"PyTorch cannot export the model:\n{(in_users_code or [users_traceback(causes[-1])])[-1]}"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
 
 from modelbuild.api import (
     Attributes,
@@ -16,10 +16,11 @@ from modelbuild.api import (
     PythonName,
     PythonRule,
     Source,
+    SourcePath,
     Step,
     suggest,
 )
-from modelbuild_rules.onnx.steps import DeclaredInput, ExportArguments, HalfArguments
+from modelbuild_rules.onnx.steps import STORED, DeclaredInput, ExportArguments, HalfArguments
 from modelbuild_rules.shared.checks.attributes import ONNX_PRELOAD, ONNX_TOOLS, Check
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 from modelbuild_rules.shared.contracts import from_json
@@ -27,6 +28,15 @@ from modelbuild_rules.shared.contracts import from_json
 _MODEL_FILES = ("model.onnx", "model.onnx.data")
 
 Name = Annotated[str, Field(min_length=1)]
+
+
+def _form_of_model(value: object) -> str:
+    return "<file>" if isinstance(value, str) and ":" not in value and not value.endswith(".py") else "<code>"
+
+
+Model = Annotated[
+    Annotated[PythonName, Tag("<code>")] | Annotated[SourcePath, Tag("<file>")], Discriminator(_form_of_model)
+]
 
 
 class ModelInput(Attributes):
@@ -66,13 +76,14 @@ class Onnx(PythonRule):
     provides: ClassVar[str] = "onnx"
     metric_views = CHECK_VIEWS
 
-    model: PythonName
-    """`file.py:callable` or `module:callable` that returns the `torch.nn.Module`."""
+    model: Model
+    """`file.py:callable` or `module:callable` that returns the module; or a TorchScript or `.pt2` file."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for `model`."""
     config: Annotated[Dep | Source, Needs("checkpoint", "files", or_path=True)] | None = None
     """For `transformers` models: a `config.json`, or a folder or target that holds one."""
-    weights: Annotated[Dep, Needs("weights")]
+    weights: Annotated[Dep, Needs("weights")] | None = None
+    """A `weights` target. A TorchScript or `.pt2` file holds its own."""
     inputs: Annotated[list[ModelInput], Field(min_length=1)]
     outputs: Annotated[list[Name], Field(min_length=1)] | None = None
     """Names for the outputs in order, or a choice among those that the model names itself."""
@@ -89,7 +100,8 @@ class Onnx(PythonRule):
         self._check_names()
         if self.keep_fp32 and self.precision != "fp16":
             raise BadAttribute("keep_fp32", '`keep_fp32` is for precision = "fp16"')
-        steps, sources = [], dict[str, Input](weights=self.weights)
+        steps, sources = [], self._sources()
+        links, reference = list(sources), "" if isinstance(self.model, Source) else self.model.text
         if self.config:
             # Picked out by itself, so that the export does not depend on the rest of a checkpoint.
             function = "modelbuild_rules.onnx.config:extract"
@@ -97,9 +109,9 @@ class Onnx(PythonRule):
                 Step("config", function, inputs={"config": self.config}, links=["config"], publish=False)
             )
             sources["config"] = Output("config")
-        transformers = ["transformers"] if self.config or self.model.text.startswith("transformers:") else []
+        transformers = ["transformers"] if self.config or reference.startswith("transformers:") else []
         args = ExportArguments(
-            model=self.model.text,
+            model=reference,
             args=self.args,
             inputs=[from_json(DeclaredInput, spec.model_dump()) for spec in self.inputs],
             outputs=self.outputs,
@@ -114,7 +126,7 @@ class Onnx(PythonRule):
             tools=[*ONNX_TOOLS, "onnx-ir", "onnxscript", "safetensors", "torch", *transformers],
             env=self.env,
             user_code=self.user_code(planning),
-            links=["weights"],
+            links=links,
             preload=["modelbuild_rules.onnx.warm"],
             publish=False,
         )
@@ -144,6 +156,20 @@ class Onnx(PythonRule):
             preload=export.preload if self.check.data else ONNX_PRELOAD,
         )
         return [*steps, self.check.attach(check, self, planning)]
+
+    def _sources(self) -> dict[str, Input]:
+        if not isinstance(self.model, Source):
+            if not self.weights:
+                raise BadAttribute("weights", 'a model that is code needs `weights`, such as ":weights"')
+            return {"weights": self.weights}
+        for attribute in ("weights", "args", "config"):
+            if getattr(self, attribute):
+                raise BadAttribute(
+                    "model",
+                    f"`{attribute}` is for a model that is 'file.py:name' or 'module:name'. "
+                    "A TorchScript or .pt2 file is complete in itself.",
+                )
+        return {STORED: self.model}
 
     def _check_names(self) -> None:
         names = [spec.name for spec in self.inputs]

@@ -5,6 +5,9 @@ from typing import Any
 
 from modelbuild_rules.shared.contracts import Arguments, Results
 
+#: The input that is a TorchScript or `.pt2` file.
+STORED = "stored"
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeclaredInput:

@@ -53,9 +53,9 @@ def verify(context: Context) -> None:
 
     @functools.cache
     def source() -> "DeclaredModel":
-        from modelbuild_rules.onnx.construct import construct
+        from modelbuild_rules.onnx.stored import model_of
 
-        return construct(context)[0]
+        return model_of(context)[0]
 
     def rerun(feeds: Sequence[Feed]) -> list[Feed]:
         from modelbuild_rules.onnx import noise

@@ -42,6 +42,16 @@ def read_checkpoint(path: Path) -> Contents:
     return contents
 
 
+def stored_model_kind(path: Path) -> str | None:
+    """`TorchScript` or `torch.export`, if the file holds a whole model. Nothing in it is run."""
+    if path.is_dir():
+        return None
+    with _reading(path.name):
+        data = map_path(path)
+        kind = Archive(data).format if identify(data) == "zip" else None
+    return None if kind == "torch.save" else kind
+
+
 @contextlib.contextmanager
 def _reading(name: str) -> Iterator[None]:
     """Names the file at fault. A file can put any value in any field, so a wrong type is damage too."""
@@ -64,7 +74,7 @@ def _read_file(path: Path) -> Contents:
                 kind, found = "safetensors", safetensors_file.read(path)
             case "zip":
                 archive = Archive(data)
-                kind, found = "TorchScript" if archive.is_torchscript else "torch.save", archive.tensors()
+                kind, found = archive.format, archive.tensors()
             case "pickle":
                 kind, found = "pickle (torch.save's legacy format)", torch_legacy.tensors(data)
             case "onnx":

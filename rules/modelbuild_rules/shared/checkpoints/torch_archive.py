@@ -1,4 +1,4 @@
-"""The zip archives that `torch.save` and TorchScript write."""
+"""The zip archives that `torch.save`, TorchScript and `torch.export.save` write."""
 
 import functools
 import re
@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from typing import Any
 
+from modelbuild_rules.shared.checkpoints import exported_archive
 from modelbuild_rules.shared.checkpoints.inert import unpickle
 from modelbuild_rules.shared.checkpoints.mapped import MemoryStream, map_file
 from modelbuild_rules.shared.checkpoints.objects import Finder
@@ -33,7 +34,8 @@ class Archive:
         # Every record is inside one folder, which is named after the file as it was first saved.
         self._records = {info.filename.partition("/")[2]: info for info in self._zip.infolist()}
         self._contents: dict[str, memoryview] = {}
-        if "data.pkl" not in self._records:
+        is_exported = exported_archive.is_exported(self._records)
+        if "data.pkl" not in self._records and not is_exported:
             names = ", ".join(self._zip.namelist()[:5]) or "nothing"
             raise Unreadable(
                 f"is a zip archive that torch.save did not write: it holds {names}. "
@@ -42,13 +44,23 @@ class Archive:
         if "byteorder" in self._records and self._read("byteorder") != b"little":
             raise Unreadable("was saved on a big-endian machine. Load it with torch here and save it again.")
         self.is_torchscript = "constants.pkl" in self._records
+        self.format = (
+            "torch.export" if is_exported else "TorchScript" if self.is_torchscript else "torch.save"
+        )
 
     def tensors(self) -> Tree | StoredTensor | None:
+        if self.format == "torch.export":
+            return exported_archive.tensors(
+                {n: info.file_size for n, info in self._records.items()}, self._read
+            )
         found = Finder(self._storage, functools.cache(self._declarations)).find(
             unpickle(self._read("data.pkl")).value
         )
         if self.is_torchscript and any(name.startswith("constants/") for name in self._records) and not found:
-            raise Unreadable("is frozen TorchScript, whose weights have lost their names. Save it unfrozen.")
+            raise Unreadable(
+                "is frozen TorchScript, whose weights have lost their names. "
+                "Save it unfrozen, or name it as the `model` of an `onnx` target."
+            )
         return found
 
     def _storage(self, reference: Any) -> Storage:
