@@ -6,6 +6,7 @@ from modelbuild_rules.command.rule import Command  # noqa: F401
 from modelbuild_rules.dataset.rule import Dataset  # noqa: F401
 from modelbuild_rules.onnx.rule import Onnx  # noqa: F401
 from modelbuild_rules.onnx_file.rule import OnnxFile  # noqa: F401
+from modelbuild_rules.preprocess.rule import Preprocess  # noqa: F401
 from modelbuild_rules.quantize.rule import Quantize  # noqa: F401
 from modelbuild_rules.shared.devices.table import DeviceTable  # noqa: F401
 from modelbuild_rules.tvm_library.rule import TvmLibrary  # noqa: F401

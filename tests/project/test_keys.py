@@ -11,6 +11,7 @@ from modelbuild_rules.command.rule import Command
 from modelbuild_rules.dataset.rule import Dataset, Images
 from modelbuild_rules.onnx.rule import ModelInput, Onnx
 from modelbuild_rules.onnx_file.rule import OnnxFile
+from modelbuild_rules.preprocess.rule import Preprocess
 from modelbuild_rules.quantize.rule import Quantize
 from modelbuild_rules.shared.checks.attributes import Check
 from modelbuild_rules.tvm_library.rule import TvmLibrary
@@ -44,6 +45,8 @@ IMAGES = {
     "layout": "hwc",
     "interpolation": "bicubic",
     "raw": True,
+    "crop_offset": "floor",
+    "letterbox": [2, 2],
 }
 # A rule, its attributes, and another value for each.
 CASES = [
@@ -72,6 +75,14 @@ CASES = [
     *((Onnx, EXPORT, {"inputs": [INPUT | {name: value}]}) for name, value in INPUTS.items()),
     (Dataset, {"path": "a", "images": {"resize": 3}}, {"images": {"resize": 3, "crop": False}}),
     *((Dataset, {"path": "a", "images": {}}, {"images": {name: value}}) for name, value in IMAGES.items()),
+    (Dataset, {"path": "a", "images": {"letterbox": [2, 2]}}, {"images": {"letterbox": [2, 2], "fill": 0}}),
+    (Preprocess, {"model": ":m"}, {"model": ":n", "input": "x", "resize": 2, "crop": 2, "letterbox": 2}),
+    (
+        Preprocess,
+        {"model": ":m"},
+        {"crop_offset": "floor", "interpolation": "bicubic", "bgr": True, **SCORED},
+    ),
+    (Preprocess, {"model": ":m", "letterbox": 2, **SCORED}, {"fill": 0, "mean": [1.0], "std": [2.0], **CODE}),
     (Quantize, {"model": ":m", "calibration": ":c"}, {"model": ":n", "mode": "dynamic", "calibration": ":d"}),
     (Quantize, {"model": ":m", "calibration": ":c"}, {"method": "minmax", "per_channel": False, **SCORED}),
     (Quantize, {"model": ":m", **SCORED}, {"device": "graviton3", "exclude": ["a"], **CODE}),
@@ -91,11 +102,15 @@ def test_each_attribute_changes_a_key(rule, attributes, changes):
 
 def test_no_attribute_is_left_out_above():
     rules = [each for each in vars(catalog).values() if isinstance(each, type) and issubclass(each, Rule)]
-    assert len(rules) == 10
+    assert len(rules) == 11
     for rule in rules:
         tried = {name for each, _, changes in CASES if each is rule for name in changes}
         assert tried == {field.alias or name for name, field in rule.model_fields.items()} - {"timeout"}
-    for table, tried in ((Check, CHECKS), (ModelInput, INPUTS), (Images, IMAGES | {"crop": False})):
+    for table, tried in (
+        (Check, CHECKS),
+        (ModelInput, INPUTS),
+        (Images, IMAGES | {"crop": False, "fill": 0}),
+    ):
         assert tried.keys() == table.model_fields.keys()
 
 
@@ -105,6 +120,7 @@ def test_no_attribute_is_left_out_above():
     [
         (Onnx, EXPORT),
         (OnnxFile, {"path": "a"}),
+        (Preprocess, {"model": ":m"}),
         (Quantize, {"model": ":m"}),
         (Quantize, {"model": ":m", "mode": "auto"}),
     ],

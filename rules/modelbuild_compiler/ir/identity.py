@@ -32,6 +32,7 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.Reduction: ("Reduction", ("combine", "body")),
     cores.Contraction: ("Contraction", ("batch", "windows", "depth")),
     cores.Stencil: ("Stencil", ("combine", "windows")),
+    cores.Resampling: ("Resampling", ()),
     cores.Selection: ("Selection", ("largest",)),
     cores.Choice: ("Choice", ("truth",)),
     cores.Compaction: ("Compaction", ()),

@@ -99,6 +99,14 @@ class Stencil:
 
 
 @dataclass(frozen=True)
+class Resampling:
+    """Of data [A, rows, B], firsts [N] and weights [N, taps], the weighted sums [A, N, B] of runs of rows.
+
+    A first row is clamped to the data, and taps beyond its last row are left out.
+    """
+
+
+@dataclass(frozen=True)
 class Selection:
     """The positions of the largest or smallest elements of each row, in order. It takes no formula."""
 
@@ -197,6 +205,7 @@ Core = (
     | Reduction
     | Contraction
     | Stencil
+    | Resampling
     | Selection
     | Choice
     | Compaction
@@ -254,6 +263,8 @@ class Kernel:
                 return prod(window.kernel for window in windows)
             case Reduction():
                 return prod(self.inputs[0].shape[self.out.rank :])
+            case Resampling():
+                return self.inputs[2].shape[1]
             case Recurrence():
                 return self.inputs[0].size // self.out.shape[-1]
         return 1

@@ -20,6 +20,7 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
     cores.Assembly: pointwise.schedule,
     cores.Reduction: reduction.schedule,
     cores.Stencil: stencil.schedule,
+    cores.Resampling: pointwise.schedule,
     cores.Selection: pointwise.schedule,
     cores.Choice: pointwise.schedule,
     cores.Compaction: pointwise.schedule_rows,

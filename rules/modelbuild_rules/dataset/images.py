@@ -11,6 +11,7 @@ from modelbuild.api import ActionError
 from modelbuild_rules.dataset.steps import Preprocessing
 from modelbuild_rules.shared.checks import ragged
 from modelbuild_rules.shared.checks.samples import LABELS, Feed, spread
+from modelbuild_rules.shared.photos import LETTERBOX_FILL, Fitting
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
@@ -72,21 +73,25 @@ def _is_grey(folder: Path, file: Path) -> bool:
         return Image.getmodebase(image.mode) == "L" and image.mode != "P"
 
 
+def _fitting(settings: Preprocessing) -> Fitting:
+    shorter = settings.resize
+    return Fitting(
+        shorter=shorter,
+        stretch=None if shorter else settings.size,
+        letterbox=settings.letterbox,
+        crop=settings.size or (shorter, shorter) if shorter and settings.crop else None,
+        crop_offset=settings.crop_offset or "round",
+        interpolation=settings.interpolation,
+        fill=LETTERBOX_FILL if settings.fill is None else settings.fill,
+    )
+
+
 def _pixels(image: Image.Image, channels: int, settings: Preprocessing) -> np.ndarray:
     """Height, width and channel, from 0 to 1."""
     image = ImageOps.exif_transpose(image)
     # Converting 16 bits to 8 would clip them rather than scale them.
     is_deep = image.mode.startswith("I")
     image = image.convert("F" if is_deep else "L" if channels == 1 else "RGB")
-    interpolation = Image.Resampling[settings.interpolation.upper()]
-    if shorter := settings.resize:
-        across, down = (side * shorter // min(image.size) for side in image.size)
-        image = image.resize((across, down), interpolation)
-        if settings.crop:
-            height, width = settings.size or (shorter, shorter)
-            left, top = round((across - width) / 2), round((down - height) / 2)
-            image = image.crop((left, top, left + width, top + height))
-    elif settings.size:
-        image = image.resize(settings.size[::-1], interpolation)
+    image = _fitting(settings).apply(image)
     pixels = np.atleast_3d(np.asarray(image, np.float32)) / (65535 if is_deep else 255)
     return np.broadcast_to(pixels, (*pixels.shape[:2], channels))

@@ -23,6 +23,12 @@ class Images(Attributes):
     """Scale the shorter side to this and cut `size` from the centre, instead of stretching to `size`."""
     crop: bool = True
     """With `resize`, false keeps the whole image and so its proportions."""
+    crop_offset: Literal["round", "floor"] | None = None
+    """How an odd margin is halved: by default `round`, as torchvision does, or `floor` as transformers."""
+    letterbox: Annotated[list[Pixels], Field(min_length=2, max_length=2)] | None = None
+    """Height and width, inside which the whole image is fitted with its proportions kept."""
+    fill: Annotated[int, Field(ge=0, le=255)] | None = None
+    """The grey of a letterbox's borders. The default is 114."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     """Pillow's filter of that name."""
     raw: bool = False
@@ -44,6 +50,10 @@ class Images(Attributes):
             raise ValueError("raw images are not normalized, so they take no `mean` or `std`")
         if not self.crop and (self.size or not self.resize):
             raise ValueError("crop = false goes with `resize`, and without `size`")
+        if self.letterbox and (self.size or self.resize):
+            raise ValueError("a letterbox holds the whole image, and takes no `size` or `resize`")
+        if self.fill is not None and not self.letterbox:
+            raise ValueError("`fill` is for the borders of a `letterbox`")
         return self
 
     def preprocessing(self) -> Preprocessing:

@@ -14,6 +14,9 @@ class Preprocessing:
     size: tuple[int, int] | None = None
     resize: int | None = None
     crop: bool = True
+    crop_offset: Literal["round", "floor"] | None = None
+    letterbox: tuple[int, int] | None = None
+    fill: int | None = None
     interpolation: str = "bilinear"
     raw: bool = False
     channels: int | None = None

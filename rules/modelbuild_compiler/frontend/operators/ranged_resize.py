@@ -1,12 +1,40 @@
 """Resizing an axis whose size varies. Its tables of sources and weights are computed as the library runs."""
 
+import onnx
+from onnx import inliner
 from tvm import relax
 
 from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.frontend.node import Expr, Node, converts_ranged, dtype, positions, shape, tensor
+from modelbuild_compiler.frontend.node import (
+    Expr,
+    Node,
+    converts,
+    converts_ranged,
+    dtype,
+    positions,
+    shape,
+    tensor,
+)
 from modelbuild_compiler.frontend.operators.resampling import resize_axis
+from modelbuild_compiler.frontend.primitives import primitive
 from modelbuild_compiler.frontend.sizing import Ratio
 from modelbuild_compiler.sizes import Extent, larger, smaller, varies
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With the bodies of its functions in their places, except for the one that has a kernel."""
+    return inliner.inline_selected_functions(model, [("modelbuild", "Resample")], exclude=True)
+
+
+@converts("Resample")
+def _weighted_rows(node: Node) -> Expr:
+    """Row n of the result is the sum of `weights[n, t] * x[firsts[n] + t]`, over the rows that `x` has.
+
+    `preprocess` writes this function into its graphs, with a body for other runtimes.
+    """
+    operands = [node[position] for position in range(3)]
+    extents = [shape(operands[2])[0], *shape(operands[0])[1:]]
+    return primitive(node.builder, "resample", operands, extents, dtype(operands[2]))
 
 
 @converts_ranged("Resize", "Upsample")
