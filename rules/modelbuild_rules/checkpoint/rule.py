@@ -7,18 +7,10 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from modelbuild.api import BadAttribute, Input, Output, Planning, Rule, SourcePath, Step
-from modelbuild_rules.checkpoint.steps import DownloadArguments, ResolveArguments, VerifyArguments
-
-#: `owner/name`, or the bare name of an early model.
-HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+from modelbuild_rules.checkpoint.steps import DownloadArguments, VerifyArguments
+from modelbuild_rules.shared.checkpoints.hub import resolve_step, valid_id, valid_path
 
 _step = partial(Step, publish=False)
-
-
-def _hub_id(text: str) -> str:
-    if not HUB_ID.fullmatch(text):
-        raise ValueError(f"expected a model's id, such as 'microsoft/resnet-18', but found '{text}'")
-    return text
 
 
 def _sha256(text: str) -> str:
@@ -36,10 +28,12 @@ class Checkpoint(Rule):
 
     path: SourcePath | None = None
     """A file, or the folder of a sharded or distributed checkpoint."""
-    hub: Annotated[str, AfterValidator(_hub_id)] | None = None
+    hub: Annotated[str, AfterValidator(valid_id)] | None = None
     """A model's id on the Hugging Face hub."""
     revision: Annotated[str, Field(min_length=1)] | None = None
     """The branch, tag or commit of `hub`. The default is `main`."""
+    subfolder: Annotated[str, AfterValidator(valid_path)] | None = None
+    """The folder of `hub` that holds the checkpoint. The default is its top."""
     sha256: Annotated[str, AfterValidator(_sha256)] | None = None
     """The digest that the checkpoint must have."""
 
@@ -47,24 +41,20 @@ class Checkpoint(Rule):
         if self.hub and self.path:
             raise BadAttribute("hub", "a checkpoint has either `path` or `hub`, not both")
         if self.hub:
-            revision = self.revision or "main"
-            resolve = _step(
-                "resolve",
-                "modelbuild_rules.checkpoint.hub:resolve",
-                args=ResolveArguments(hub=self.hub, revision=revision).json(),
-                pin=f"{self.hub}@{revision}",
-            )
             download = _step(
                 "download",
-                "modelbuild_rules.checkpoint.hub:download",
-                args=DownloadArguments(hub=self.hub).json(),
+                "modelbuild_rules.checkpoint.download:download",
+                args=DownloadArguments(hub=self.hub, subfolder=self.subfolder).json(),
                 inputs={"commit": Output("resolve")},
             )
+            resolve = resolve_step(self.hub, self.revision)
             return [resolve, download, self._verify("verify_download", Output("download"))]
         if not self.path:
             raise BadAttribute("path", "a checkpoint needs `path` (a file or folder) or `hub` (a model's id)")
         if self.revision:
             raise BadAttribute("revision", "`revision` goes with `hub`; pin a file's content with `sha256`")
+        if self.subfolder:
+            raise BadAttribute("subfolder", "`subfolder` goes with `hub`; write the folder in `path`")
         if f"/{self.path.path}".endswith((".index.json", "/.metadata")):
             raise BadAttribute("path", "name the folder that holds this index, so that every shard is hashed")
         return [self._verify("verify", self.path)]

@@ -2,23 +2,13 @@
 
 from dataclasses import dataclass
 
-from modelbuild_rules.shared.contracts import Arguments, Results
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResolveArguments(Arguments):
-    hub: str
-    revision: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResolveResults(Results):
-    commit: str
+from modelbuild_rules.shared.contracts import Arguments
 
 
 @dataclass(frozen=True, kw_only=True)
 class DownloadArguments(Arguments):
     hub: str
+    subfolder: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,12 @@ def run(context: Context) -> None:
         )
     selected, tensors = selection.select(contents.tree, args.select)
     tensors = keys.unwrap(tensors)
+    for number, module in enumerate(args.parts or ()):
+        part = selection.select(read_checkpoint(context.input(f"parts.{number}")).tree, None)[1]
+        part = keys.rename(keys.unwrap(part), {"": module})
+        if shared := tensors.keys() & part.keys():
+            raise ActionError(f"keys collide: '{min(shared)}' is in the part '{module}', and outside it too.")
+        tensors |= part
     dropped = keys.matching(args.drop, tensors, "drop")
     may_be_infinite = keys.matching(args.allow_infinite, tensors, "allow_infinite")
     tensors = {name: tensor for name, tensor in tensors.items() if name not in dropped}

@@ -29,6 +29,10 @@ class Weights(Rule):
     """A LoRA adapter as PEFT saves it, which is merged in."""
     adapter_config: AdapterConfig | None = None
     """Settings in place of those of `adapter_config.json`. Alone, it merges the adapter in `checkpoint`."""
+    parts: dict[Annotated[str, Field(min_length=1)], Annotated[Dep, Needs("checkpoint")]] = Field(
+        default_factory=dict
+    )
+    """Further checkpoints, each by the name of the module that its tensors belong to."""
     select: Annotated[str, Field(min_length=1)] | None = None
     """Which set of tensors to take, by its dotted path, when the checkpoint holds several."""
     drop: list[str] = Field(default_factory=list)
@@ -43,6 +47,7 @@ class Weights(Rule):
     def steps(self, planning: Planning) -> list[Step]:
         args = WeightsArguments(
             select=self.select,
+            parts=sorted(self.parts) or None,
             drop=self.drop,
             rename=self.rename,
             dtype=self.dtype and _LONG_NAMES.get(self.dtype, self.dtype),
@@ -50,6 +55,7 @@ class Weights(Rule):
             adapter_config=self.adapter_config.model_dump(exclude_none=True) if self.adapter_config else None,
         )
         inputs = {"checkpoint": self.checkpoint, **({"adapter": self.adapter} if self.adapter else {})}
+        inputs |= {f"parts.{n}": self.parts[module] for n, module in enumerate(sorted(self.parts))}
         return [
             Step(
                 "normalize",

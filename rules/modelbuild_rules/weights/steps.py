@@ -9,6 +9,8 @@ from modelbuild_rules.shared.contracts import Arguments, Results
 @dataclass(frozen=True, kw_only=True)
 class WeightsArguments(Arguments):
     select: str | None = None
+    #: The module of each input `parts.N`.
+    parts: list[str] | None = None
     drop: list[str]
     rename: dict[str, str]
     #: By its long name, such as `float16`.

@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from modelbuild.api import ActionError, UsageError
-from modelbuild_rules.checkpoint import hub
-from modelbuild_rules.checkpoint.rule import HUB_ID
-from modelbuild_rules.shared.checkpoints import layout
+from modelbuild_rules.shared.checkpoints import hub, layout
 from modelbuild_rules.shared.checkpoints.reader import read_checkpoint
 from modelbuild_rules.weights import keys, selection
 
 _PREPROCESSOR = "preprocessor_config.json"
 _HUB_SOURCE = re.compile(
-    rf"(?:https://huggingface\.co/)?(?P<id>{HUB_ID.pattern})/?(?:@(?P<revision>.+))?", re.A
+    rf"(?:https://huggingface\.co/)?(?P<id>{hub.HUB_ID.pattern})/?(?:@(?P<revision>.+))?", re.A
 )
 _FILE_NAME = re.compile(r".*\.(onnx|safetensors|bin|pt|pth|ckpt|pkl|tar)")
 
@@ -50,7 +48,7 @@ def from_hub(model: str, revision: str) -> Saved:
             snapshot = hub.Snapshot(model, commit, Path(folder))
         except ActionError as error:
             raise UsageError(f"there is no file or folder {model}, and {error}") from None
-        shapes = snapshot.shapes()
+        shapes = snapshot.shapes() or {}
         for name in snapshot.names & {layout.CONFIG, _PREPROCESSOR}:
             snapshot.fetch(name)
         return Saved({"hub": model, "revision": commit}, shapes, *_settings(Path(folder)))

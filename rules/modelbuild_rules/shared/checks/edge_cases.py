@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from modelbuild.api import ActionError
-from modelbuild_rules.shared.checks.samples import Feed, is_length, marks_padding, seeded_samples
+from modelbuild_rules.shared.checks.samples import Feed, is_length, is_sample_rate, marks_padding, seeded_samples
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature
 from modelbuild_rules.shared.graphs import walk
 
@@ -89,7 +89,9 @@ def _masks(spec: InputSpec, shape: tuple[int, ...]) -> Iterator[tuple[str, np.nd
 
 def _free_bits(graph: onnx.GraphProto, spec: InputSpec) -> int:
     """How many bits the magnitudes of an input may have, or 0 if it is no integer that takes any value."""
-    if spec.dtype.kind not in "iu" or spec.dtype.itemsize == 1 or spec.range or is_length(spec):
+    if spec.dtype.kind not in "iu" or spec.dtype.itemsize == 1 or spec.range:
+        return 0
+    if is_length(spec) or is_sample_rate(spec):
         return 0
     bits, reached = int(np.iinfo(spec.dtype).max).bit_length(), {spec.name}
     for node in walk.all_nodes(graph):

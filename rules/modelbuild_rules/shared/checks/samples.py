@@ -19,6 +19,8 @@ Feed = dict[str, np.ndarray]
 
 SAMPLES_FILE = "samples.npz"
 LABELS = "labels"
+#: That of nearly every speech model.
+SAMPLE_RATE = 16000
 
 _FEED_BYTES = 2**21
 _FEED_SAMPLES = 64
@@ -192,7 +194,19 @@ def seeded_samples(signature: Signature, limit: int | None = None, seed: int = 0
 def seeded_feed(
     signature: Signature, dims: Mapping[str, int], random: np.random.RandomState, *, pad: bool = False
 ) -> Feed:
-    return {spec.name: _draw(spec, shape_at(spec, dims), random, pad) for spec in signature.inputs}
+    feed = {spec.name: _draw(spec, shape_at(spec, dims), random, pad) for spec in signature.inputs}
+    for spec in signature.inputs:
+        if measured := _measured(spec, signature):
+            feed[spec.name] = np.full_like(feed[spec.name], shape_at(measured, dims)[1])
+    return feed
+
+
+def _measured(spec: InputSpec, signature: Signature) -> InputSpec | None:
+    """The rows of tokens or audio whose lengths `spec` holds. With lengths of 1, little would be compared."""
+    if not is_length(spec) or spec.range or len(spec.shape) != 1 or spec.dtype.kind != "i":
+        return None
+    rows = [other for other in signature.inputs if len(other.shape) > 1]
+    return rows[0] if len(rows) == 1 and rows[0].shape[:-1] == spec.shape else None
 
 
 def as_seeded(feeds: list[Feed]) -> Samples:
@@ -223,6 +237,11 @@ def is_length(spec: InputSpec) -> bool:
     return bool(re.search(r"length|(\b|_)lens?\b", spec.name.lower()))
 
 
+def is_sample_rate(spec: InputSpec) -> bool:
+    is_named = re.fullmatch(r"sr|sampl(e|ing)_?rate", spec.name.lower())
+    return bool(is_named) and spec.dtype.itemsize > 1 and all(dim == 1 for dim in spec.shape)
+
+
 def _draw(spec: InputSpec, shape: tuple[int, ...], random: np.random.RandomState, pad: bool) -> np.ndarray:
     name = spec.name.lower()
     values: np.ndarray = np.ones(shape)
@@ -230,6 +249,8 @@ def _draw(spec: InputSpec, shape: tuple[int, ...], random: np.random.RandomState
         values = random.uniform(*spec.range, shape)
     elif spec.range:
         values = random.randint(int(spec.range[0]), int(spec.range[1]) + 1, shape, np.int64)
+    elif is_sample_rate(spec):
+        values = np.full(shape, SAMPLE_RATE)
     elif "mask" in name and shape:
         if pad:
             lengths = random.randint((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))

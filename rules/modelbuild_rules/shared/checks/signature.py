@@ -94,7 +94,7 @@ def default_sizes(inputs: tuple[InputSpec, ...]) -> dict[str, tuple[int, ...]]:
 def signature_of(proto: onnx.ModelProto) -> Signature:
     hints = json.loads(next((entry.value for entry in proto.metadata_props if entry.key == _HINTS), "{}"))
     ranges = _index_ranges(proto.graph) | {name: tuple(r) for name, r in hints.get("ranges", {}).items()}
-    inputs = tuple(_spec(value, ranges.get(value.name)) for value in walk.real_inputs(proto.graph))
+    inputs = tuple(input_spec(value, ranges.get(value.name)) for value in walk.real_inputs(proto.graph))
     hinted = hints.get("sizes", {})
     sizes = {dim: tuple(hinted.get(dim, usual)) for dim, usual in default_sizes(inputs).items()}
     return Signature(inputs, sizes, selections=selections_of(proto))
@@ -111,7 +111,7 @@ def leave_hints(proto: onnx.ModelProto, signature: Signature) -> None:
         proto.metadata_props.add(key=_HINTS, value=text)
 
 
-def _spec(value: onnx.ValueInfoProto, valid: tuple[float, float] | None) -> InputSpec:
+def input_spec(value: onnx.ValueInfoProto, valid: tuple[float, float] | None = None) -> InputSpec:
     tensor = value.type.tensor_type
     if not tensor.HasField("shape") or tensor.elem_type == onnx.TensorProto.STRING:
         raise ActionError(f"input '{value.name}' is not a numeric tensor of known rank")
