@@ -51,7 +51,8 @@ IMAGES = {
 # A rule, its attributes, and another value for each.
 CASES = [
     (Checkpoint, {"path": "a"}, {"path": "b", "sha256": "0" * 64}),
-    (Checkpoint, {"hub": "a/b"}, {"hub": "a/c", "revision": "v2"}),
+    (Checkpoint, {"hub": "a/b"}, {"hub": "a/c", "revision": "v2", "subfolder": "a"}),
+    (Weights, {"checkpoint": ":c", "parts": {"a": ":a"}}, {"parts": {"b": ":a"}}),
     (Weights, {"checkpoint": ":c"}, {"checkpoint": ":d", "select": "ema", "drop": ["a"], "dtype": "fp16"}),
     (Weights, {"checkpoint": ":c"}, {"rename": {"a": "b"}, "allow_infinite": ["a"]}),
     (Weights, {"checkpoint": ":c"}, {"adapter": ":a"}),
@@ -65,7 +66,8 @@ CASES = [
     (Dataset, {"path": "a"}, {"path": "b", "limit": 1, "images": {"channels": 3}}),
     (Dataset, {"loader": "a.py:f"}, {"loader": "a.py:g", "args": {"a": 1}, **CODE}),
     (OnnxFile, {"path": "a"}, {"path": "b", "dims": {"n": 1}, **SCORED}),
-    (OnnxFile, {"path": "a", **SCORED}, CODE),
+    (OnnxFile, {"path": "a", **SCORED}, {"fix": {"x": 1}, "seed": 0, **CODE}),
+    (OnnxFile, {"hub": "a/b", "file": "a"}, {"hub": "a/c", "revision": "v2", "file": "b"}),
     (Onnx, EXPORT, {"model": "a.py:g", "args": {"a": 1}, "config": ":c", "weights": ":v", "outputs": ["y"]}),
     (
         Onnx,

@@ -4,7 +4,7 @@ from modelbuild.api import Context
 from modelbuild_rules.checkpoint.steps import DownloadArguments
 from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_FILES
 from modelbuild_rules.shared.checkpoints.hub import Snapshot
-from modelbuild_rules.shared.checkpoints.layout import CONFIG
+from modelbuild_rules.shared.checkpoints.layout import COMPANIONS, CONFIG
 
 
 def download(context: Context) -> None:
@@ -12,5 +12,5 @@ def download(context: Context) -> None:
     snapshot = Snapshot.of(context, args.hub, args.subfolder)
     weights = snapshot.weight_files()
     settings = {CONFIG} if weights.isdisjoint(ADAPTER_FILES) else {CONFIG, ADAPTER_CONFIG}
-    for name in sorted(weights | (settings & snapshot.names)):
+    for name in sorted(weights | ((settings | COMPANIONS) & snapshot.names)):
         snapshot.deliver(name, context.out / name)

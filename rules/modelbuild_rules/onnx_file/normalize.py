@@ -67,9 +67,7 @@ def verify(context: Context) -> None:
         context.warn(f"only the converted model runs, so it was not compared with the original. {error}")
         expected = actual
     tolerance = tolerance_for(model, samples, actual)
-    comparison = Comparison(
-        (args.path, MODEL), samples, expected, actual, tolerance, rerun_of(model)
-    )
+    comparison = Comparison((args.path, MODEL), samples, expected, actual, tolerance, rerun_of(model))
     fix_inputs(original.proto.graph, args.fix or {})
     judge(context, comparison, lambda feed: first_drift(original, model, feed, tolerance))
     judge_onnx_cost(context, model, samples)

@@ -34,6 +34,7 @@ class Hub(ThreadingHTTPServer):
                 "model.safetensors": tensors(fc=1),
                 "pytorch_model.bin": b"the same weights in another format",
                 "config.json": b"{}",
+                "tokenizer.json": b"{}",
                 "modeling_net.py": b"raise SystemExit",
             },
             ("acme/net", SECOND): {"model.safetensors": tensors(fc=2)},
@@ -126,7 +127,7 @@ def value(workspace):
 def test_a_branch_is_resolved_once_and_then_the_hub_is_not_needed(workspace, hub):
     declare(workspace)
     assert workspace.build("//...", env=hub.env).metrics("//:checkpoint")["commit"] == FIRST
-    assert hub.downloaded() == {"model.safetensors", "config.json"}
+    assert hub.downloaded() == {"model.safetensors", "config.json", "tokenizer.json"}
     assert {path.name for path in (workspace / "out/checkpoint").iterdir()} == hub.downloaded()
     assert value(workspace) == 1
 
@@ -154,7 +155,9 @@ def test_shards_are_fetched_by_their_index(workspace, hub):
     index = json.dumps({"weight_map": dict(zip(["fc.weight", "b.weight"], shards, strict=True))}).encode()
     wanted = {**shards, "model.safetensors.index.json": index}
     hub.commits["acme/net", FIRST] = {**wanted, "consolidated.safetensors": tensors(fc=9)}
-    declare(workspace)
+    lines = "".join(f"{sha256(content)}  {name}\n" for name, content in sorted(wanted.items()))
+    hub.commits["acme/net", FIRST]["tokenizer.json"] = wanted["tokenizer.json"] = b"{}"
+    declare(workspace, f'sha256 = "{sha256(lines.encode())}"')
     assert workspace.build("//:weights", env=hub.env).metrics("//:weights")["tensors"] == 2
     assert hub.downloaded() == wanted.keys() and value(workspace) == 3
 

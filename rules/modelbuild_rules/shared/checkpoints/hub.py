@@ -125,7 +125,10 @@ class Snapshot:
             path = Path(api.hf_hub_download(self._model, self._prefix + name, **place))
         # The client checks only the length, and copies from its own cache without any check.
         with path.open("rb") as file:
-            if name in self._digests and hashlib.file_digest(file, "sha256").hexdigest() != self._digests[name]:
+            if (
+                name in self._digests
+                and hashlib.file_digest(file, "sha256").hexdigest() != self._digests[name]
+            ):
                 raise ActionError(
                     f"{name} of {self._model} does not match the digest that the hub gives for it. Build "
                     "again; if that fails too, delete the model from the hub client's cache."

@@ -10,6 +10,10 @@ from modelbuild.api import ActionError
 from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_FILES
 
 CONFIG = "config.json"
+PREPROCESSOR = "preprocessor_config.json"
+#: What `transformers` saves beside a model, to prepare its inputs and to generate with it.
+COMPANIONS = {PREPROCESSOR, "generation_config.json", "chat_template.jinja"}
+COMPANIONS |= {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"}
 DISTRIBUTED = ".metadata"
 INDEX = ".index.json"
 

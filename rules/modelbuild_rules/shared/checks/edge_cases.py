@@ -10,7 +10,13 @@ import numpy as np
 import onnx
 
 from modelbuild.api import ActionError
-from modelbuild_rules.shared.checks.samples import Feed, is_length, is_sample_rate, marks_padding, seeded_samples
+from modelbuild_rules.shared.checks.samples import (
+    Feed,
+    is_length,
+    is_sample_rate,
+    marks_padding,
+    seeded_samples,
+)
 from modelbuild_rules.shared.checks.signature import InputSpec, Signature
 from modelbuild_rules.shared.graphs import walk
 
