@@ -210,10 +210,14 @@ def _measured(spec: InputSpec, signature: Signature) -> InputSpec | None:
 
 
 def as_seeded(feeds: list[Feed]) -> Samples:
-    """A feed holds a batch if all its arrays start with the same size."""
-    leading = ({array.shape[:1] for array in feed.values()} for feed in feeds)
+    """A feed holds a batch if all its arrays start with the same size, and none is a photo."""
+    leading = ({() if _is_photo(array) else array.shape[:1] for array in feed.values()} for feed in feeds)
     batches = [next(iter(sizes.pop()), None) if len(sizes) == 1 else None for sizes in leading]
     return Samples(feeds, [batch or 1 for batch in batches], batches, seeded=True)
+
+
+def _is_photo(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and array.shape[2:] == (3,)
 
 
 def describe_shapes(feed: Feed) -> str:
