@@ -60,7 +60,8 @@ def pool(graph):
     sizes, attributes = geometry(graph, graph.pick(1, 2, 2, 3))
     attributes["ceil_mode"] = graph.pick(0, 1)
     if operator == "AveragePool":
-        attributes["count_include_pad"] = graph.pick(0, 1)
+        is_ambiguous = attributes["ceil_mode"] and max(attributes["dilations"]) > 1
+        attributes["count_include_pad"] = graph.pick(0, 1) * (not is_ambiguous)
     shape = (graph.pick(1, 2), graph.pick(1, 3, 6, 16, 21), *sizes)
     graph.check(graph.op(operator, image(graph, *shape), **attributes), (shape, attributes))
 

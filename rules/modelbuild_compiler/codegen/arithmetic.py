@@ -18,6 +18,7 @@ from modelbuild_compiler.codegen.writer import (
     number,
     scalar,
     spread,
+    vector,
 )
 from modelbuild_compiler.ir.formula import Formula, Term, neutral
 from modelbuild_compiler.ir.kernel import Kernel
@@ -124,6 +125,8 @@ def _apply(writer: Writer, term: Term, args: list[Expr]) -> Expr:
         return scalar(term.value[0], term.dtype)
     if term.op == "cast":
         return _convert(args[0], term.dtype)
+    if term.op == "reinterpret":
+        return tirx.reinterpret(vector(term.dtype, lanes_of(args[0])), args[0])
     if term.dtype == "float32" and term.op in _FLOAT32:
         return _FLOAT32[term.op](writer, args[0])
     if term.op in ("equal", "not_equal", "less", "less_equal") and element(args[0]) == "bool":

@@ -67,7 +67,7 @@ def _evaluate(node: onnx.NodeProto, inputs: dict[str, np.ndarray], opset: int) -
         # It refuses what it lacks with every kind of exception. The converter may have it, or says why not.
         return None
     # NumPy widens the integers that it sums.
-    kind = inputs["x0"].dtype if node.op_type.startswith(("Reduce", "CumSum")) else None
+    kind = inputs["x0"].dtype if node.op_type.startswith(("Reduce", "Cum")) else None
     return [np.array(next(results), kind) if name else np.empty(0) for name in node.output]
 
 

@@ -21,8 +21,9 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_conver
 from modelbuild_compiler.dims import Dims, SizeRange
 from modelbuild_compiler.errors import CompileError, DimensionError, UnsupportedOperators
 from modelbuild_compiler.frontend import control
+from modelbuild_compiler.frontend.definitions import definition
 from modelbuild_compiler.frontend.extents import settled
-from modelbuild_compiler.frontend.folding import fold, onnx_type
+from modelbuild_compiler.frontend.folding import fold
 from modelbuild_compiler.frontend.interface import TensorSpec, declared_shape, dtype_of, stored_spec
 from modelbuild_compiler.frontend.node import (
     CONVERTERS,
@@ -36,10 +37,13 @@ from modelbuild_compiler.frontend.node import (
 )
 from modelbuild_compiler.frontend.operators import (  # noqa: F401
     composite,
+    contributed,
     convolutions,
     counted,
     elementwise,
+    folds,
     indexing,
+    matrices,
     quantized,
     ranged,
     ranged_resize,
@@ -182,7 +186,7 @@ class _Importer:
             try:
                 inputs = [values[name] if name else None for name in node.input]
                 attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
-                given = Node(self.builder, self._opset, node, inputs, attributes, self.counts)
+                given = Node(self.builder, self._opset, node, inputs, attributes, self.counts, self._inline)
                 results = self._convert(given, values)
                 if any(node.output[len(results) :]):
                     raise CompileError(f"only its first {len(results)} outputs are supported")
@@ -231,8 +235,8 @@ class _Importer:
             return known
         if (known := fold(node, inputs, self._opset)) is not None:
             return known
-        if node.op_type in EXPANDED and not node.domain:
-            return self._expand(node, inputs)
+        if node.op_type in EXPANDED and node.domain != "com.microsoft":
+            return self._inline(*definition(node, inputs, self._opset), inputs)
         result = None
         for table in (RANGED_CONVERTERS if varying else {}, CONVERTERS):
             if result is None and node.op_type in table:
@@ -242,8 +246,8 @@ class _Importer:
             attributes["tvm_custom"] = {"name": node.name, "num_outputs": len(node.output)}
             convert = self._tvm_converters[node.op_type].get_converter(self._opset)
             result = convert(self.builder, onnx_input(map(self.expression, inputs)), attributes, [{}, {}])
-        if isinstance(result, list):
-            return result
+        if isinstance(result, list | np.ndarray | Sizes):
+            return result if isinstance(result, list) else [result]
         result = self.builder.normalize(result)
         if not isinstance(result.ty, ir.TupleType):
             return [result]
@@ -254,29 +258,15 @@ class _Importer:
             )
         return [result] if "Sequence" in node.op_type else list(result.fields)
 
-    def _expand(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
-        """Runs the nodes by which the ONNX specification defines an operator."""
-        schema: Any = onnx.defs.get_schema(node.op_type, self._opset)
-        if schema.has_context_dependent_function:
-            kinds = [onnx.TypeProto() if value is None else onnx_type(value) for value in inputs]
-            texts = node.SerializeToString(), [kind.SerializeToString() for kind in kinds]
-            function = onnx.FunctionProto.FromString(schema.get_context_dependent_function(*texts))
-        else:
-            function = schema.function_body
-        given = {name: entry.default_value for name, entry in schema.attributes.items()}
-        given |= {entry.name: entry for entry in node.attribute}
-        # An output that the node leaves out is not computed, so the first stands in for it.
-        names = [
-            name if used else function.output[0]
-            for name, used in zip(function.output, node.output, strict=False)
-        ]
-        results = [onnx.ValueInfoProto(name=name) for name in names]
-        graph = onnx.GraphProto(node=function.node, output=results)
-        for entry in (entry for inner in graph.node for entry in inner.attribute if entry.ref_attr_name):
-            name = entry.name
-            entry.CopyFrom(given[entry.ref_attr_name])
-            entry.name = name
-        return self.run(graph, dict(zip_longest(function.input, inputs)))
+    def _inline(self, graph: onnx.GraphProto, opset: int, inputs: Sequence[Any]) -> list[Any]:
+        """Runs nodes that are not the model's own, and so have an opset of their own."""
+        values = (None if value is None else self.widen(value) for value in inputs)
+        given = dict(zip_longest((value.name for value in graph.input), values))
+        outer, self._opset = self._opset, opset
+        try:
+            return self.run(graph, given)
+        finally:
+            self._opset = outer
 
     def _nested(self, node: Node, scope: MutableMapping[str, Any]) -> list[Any]:
         def run(graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from modelbuild_compiler.sizes import Extent, varies
 
 #: A Relax expression.
 Expr = Any
+_APPLIED_OPSET = 23
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,8 @@ class Node:
     inputs: list[Any]
     attributes: dict[str, Any]
     counts: Counts
+    #: Imports a graph of some opset with these inputs, and gives its outputs.
+    inline: Callable[[onnx.GraphProto, int, Sequence[Any]], list[Any]]
 
     @property
     def result(self) -> str:
@@ -55,6 +58,9 @@ class Node:
 
     def has(self, position: int) -> bool:
         return position < len(self.inputs) and self.inputs[position] is not None
+
+    def optional(self, position: int) -> Any:
+        return self.inputs[position] if self.has(position) else None
 
     def __getitem__(self, position: int) -> Expr:
         value = self.inputs[position]
@@ -86,6 +92,19 @@ class Node:
 
     def emit(self, value: Expr) -> Expr:
         return settled(self.builder, value)
+
+    def apply(self, operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+        """The result of another ONNX operator, or a list of several, as the importer holds them."""
+        given = [f"{self.result} input {n}" for n in range(len(inputs))]
+        results = [self.result, *(f"{self.result} {n}" for n in range(1, outputs))]
+        names = [name * (value is not None) for name, value in zip(given, inputs, strict=True)]
+        graph = onnx.GraphProto(
+            node=[onnx.helper.make_node(operator, names, results, self.proto.name, **attributes)],
+            input=[onnx.ValueInfoProto(name=name) for name in given],
+            output=[onnx.ValueInfoProto(name=name) for name in results],
+        )
+        found = self.inline(graph, _APPLIED_OPSET, inputs)
+        return found[0] if outputs == 1 else found
 
 
 #: Gives an expression, a list of them, or None to leave the node to TVM.

@@ -22,7 +22,8 @@ _FIRST_STRUCTURAL_INPUT = {
     **dict.fromkeys(["AffineGrid", "CumSum", "Dropout", "Expand", "OneHot", "Pad", "Pow", "Reshape"], 1),
     **dict.fromkeys(["Resize", "SequenceAt", "Slice", "Split", "SplitToSequence", "Squeeze", "Tile"], 1),
     **dict.fromkeys(["DFT", "STFT", "TopK", "Trilu", "Unsqueeze", "Upsample"], 1),
-    "SequenceErase": 1,
+    **dict.fromkeys(["CenterCropPad", "Col2Im", "CumProd", "SequenceErase", "Unpack"], 1),
+    "MelWeightMatrix": 0,
     "Compress": 1,
     "NonMaxSuppression": 2,
     **dict.fromkeys(["MaxUnpool", "SequenceInsert"], 2),
@@ -34,6 +35,10 @@ _ZERO_POINTS = {
     "ConvInteger": (1, 3),
     "QLinearConv": (3, 5),
     "QLinearMatMul": (3, 5),
+    "QGemm": (3, 5),
+    "QAttention": (1, 7),
+    "MatMulIntegerToFloat": (1, 5),
+    "DynamicQuantizeMatMul": (1, 3),
 }
 
 
@@ -129,6 +134,15 @@ def _array(tensor: TensorProto, folder: Path) -> np.ndarray:
         raise CompileError(f"cannot read the data of {tensor.name} from {location}: {error}") from error
 
 
+def _backwards(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Each node before all that it reads, which include the graphs nested in it."""
+    for node in reversed(graph.node):
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _backwards(attribute.g)
+
+
 def _structural_names(graph: onnx.GraphProto, stored: dict[str, np.ndarray]) -> set[str]:
     """The values that the compiler has to know, and everything that they are computed from."""
     nodes = list(all_nodes(graph))
@@ -138,7 +152,11 @@ def _structural_names(graph: onnx.GraphProto, stored: dict[str, np.ndarray]) -> 
             varying.update(node.output)
 
     names: set[str] = set()
-    for node in reversed(nodes):
+    for node in _backwards(graph):
+        if node.op_type == "If":
+            for branch in node.attribute:
+                pairs = zip(node.output, branch.g.output, strict=False)
+                names.update(own.name for name, own in pairs if name in names)
         if node.op_type == "Loop":
             names.update(node.input[:2])
         if node.op_type in _FIRST_STRUCTURAL_INPUT:

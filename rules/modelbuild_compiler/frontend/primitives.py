@@ -3,6 +3,7 @@
 - `count(value)` gives the symbol that is its result's length that value.
 - `fail(exceeds, counted)` ends the run if the first's length is 1.
 - `compact`, `sort`, `suppress` and `choose` are the cores of those names in `ir/kernel.py`.
+- `bits(value)` is the same bits, in another type.
 - `hold(first?)` is storage that a loop may write again. `enter` and `repeat` enclose the loop's body, and
   `append(rows, before, value)` stores a row after as many as `before` is long.
 """

@@ -14,7 +14,7 @@ from onnx import helper
 
 from modelbuild_compiler.frontend.extents import sliced
 from modelbuild_compiler.frontend.folding import fold
-from modelbuild_compiler.frontend.node import Sizes, dtype, shape
+from modelbuild_compiler.frontend.node import Sizes, dtype, is_ranged, shape
 from modelbuild_compiler.sizes import (
     Extent,
     Symbol,
@@ -122,7 +122,8 @@ class Ratio:
 def fold_sizes(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[Any] | None:
     """The node's results, if they follow from constants and from shapes, of which some vary."""
     attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
-    if node.op_type in ("Shape", "Size") and varies(*(extents := shape(inputs[0]))):
+    if node.op_type in ("Shape", "Size") and is_ranged(inputs[0]):
+        extents = shape(inputs[0])
         kept = extents[attributes.get("start", 0) : attributes.get("end")]
         return [_value(np.array(prod(extents) if node.op_type == "Size" else kept, object), "int64")]
     given = [value for value in inputs if value is not None]

@@ -7,33 +7,45 @@ from modelbuild_compiler.frontend.parameters import all_nodes
 
 # Those that TVM or `frontend` converts.
 _NAMES = """
-Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
-BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil Celu Clip Concat
-ConcatFromSequence Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumSum DFT DepthToSpace
-DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU
-Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
-GridSample GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish Hardmax Identity If
-InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
-LpNormalization LpPool MatMul MatMulInteger Max MaxPool MaxRoiPool MaxUnpool Mean MeanVarianceNormalization
-Min Mish Mod Mul Neg Not OneHot Optional OptionalGetElement OptionalHasElement Or PRelu Pad Pow QLinearConv
-QLinearMatMul QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
-ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize
-ReverseSequence RoiAlign Round STFT Scatter ScatterElements ScatterND Selu SequenceAt SequenceConstruct
-SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Shrink Sigmoid Sign Sin Sinh Size Slice
-Softmax Softplus Softsign SpaceToDepth Split SplitToSequence Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu
-Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization BitCast
+BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil Celu Clip Col2Im Concat
+ConcatFromSequence Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumProd CumSum DFT
+DeformConv DepthToSpace DequantizeLinear Det Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand
+Expm1 EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool
+GlobalMaxPool Greater GreaterOrEqual GridSample GroupNormalization HammingWindow HannWindow HardSigmoid
+HardSwish Hardmax Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
+LessOrEqual Log Log1p LogSoftmax LpNormalization LpPool MatMul MatMulInteger Max MaxPool MaxRoiPool MaxUnpool
+Mean MeanVarianceNormalization MelWeightMatrix Min Mish Mod Mul Neg Not OneHot Optional OptionalGetElement
+OptionalHasElement Or PRelu Pad Pow QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RNN Range
+Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign Round STFT Scatter ScatterElements ScatterND Selu
+SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Shrink Sigmoid
+Sign Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split SplitToSequence Sqrt Squeeze Sub Sum Tan
+Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
 """
 #: Compiled by way of their definitions in terms of other operators.
-EXPANDED = frozenset({"Attention", "RotaryEmbedding", "Swish"})
+_DEFINED = """
+Attention CausalConvWithState CenterCropPad FlexAttention GeGLU GroupedMatMul LinearAttention LogCumSumExp
+NegativeLogLikelihoodLoss Pack RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU Swish Unpack
+"""
+EXPANDED = frozenset(_DEFINED.split())
 _BY_VALUE = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique")
 OPERATORS = frozenset({*_NAMES.split(), *_BY_VALUE, *EXPANDED})
-_CPU_ONLY = ("GRU", "LSTM", "RNN", *_BY_VALUE)
+_STEPPED = ("DynamicQuantizeLSTM", "GRU", "LSTM", "LinearAttention", "LogCumSumExp", "RNN")
+_CPU_ONLY = ("BitCast", *_STEPPED, *_BY_VALUE)
 #: Of the operators that ONNX Runtime adds.
 _CONTRIBUTED = """
-Attention BiasGelu DequantizeLinear EmbedLayerNormalization FastGelu Gelu MatMulInteger16 QuantizeLinear
-SkipLayerNormalization
+Attention BiasGelu DequantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
+FusedMatMul Gelu MatMulInteger16 MatMulIntegerToFloat QAttention QEmbedLayerNormalization QGemm QLinearAdd
+QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid
+QLinearSoftmax QLinearWhere QuantizeLinear QuickGelu SkipLayerNormalization
 """
-_BY_DOMAIN = {"": OPERATORS, "ai.onnx": OPERATORS, "com.microsoft": frozenset(_CONTRIBUTED.split())}
+_BY_DOMAIN = {
+    "": OPERATORS,
+    "ai.onnx": OPERATORS,
+    "ai.onnx.preview": frozenset({"FlexAttention"}),
+    "com.microsoft": frozenset(_CONTRIBUTED.split()),
+}
 
 
 def unsupported_nodes(model: onnx.ModelProto, for_gpu: bool = False) -> list[UnsupportedNode]:

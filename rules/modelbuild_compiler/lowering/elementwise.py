@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from modelbuild_compiler.ir.formula import Function, Value
+from modelbuild_compiler.ir.formula import Function, Term, Value
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.lowering.context import Call, Lowering, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
@@ -61,6 +61,11 @@ def _astype(lowering: Lowering, call: Call, x: View) -> View:
     if (x.dtype, call.dtype) in (("int8", "int32"), ("uint8", "int32"), ("float16", "float32")):
         return lowering.decode(Encoded.plain(lowering.program, x, call.dtype))
     return lowering.program.compute(lambda value: value.cast(call.dtype), x)
+
+
+@lowers("own.bits")
+def _bits(lowering: Lowering, call: Call, x: View) -> View:
+    return lowering.program.compute(lambda value: Value(Term("reinterpret", call.dtype), (value,)), x)
 
 
 @lowers("clip")

@@ -137,12 +137,27 @@ def _softmax(lowering: Lowering, call: Call, x: View) -> View:
     return program.compute(lambda power, scale: power * scale, powers, factor)
 
 
+def _log1p(x: Value) -> Value:
+    """The rounded sum tells how far it was rounded."""
+    total = x + 1
+    return total.apply("equal", 1).select(x, total.apply("log") * (x / (total - 1)))
+
+
 @lowers("nn.log_softmax")
 def _log_softmax(lowering: Lowering, call: Call, x: View) -> View:
+    """The peak's own 1 is kept out of the sum, where it would round away a confident result's digits."""
     program, axes = lowering.program, _axes([call.attrs.axis], x)
+
+    def is_peak(value: Value, top: Value) -> Value:
+        return (value - top).apply("equal", 0)
+
+    def power(value: Value, top: Value) -> Value:
+        return is_peak(value, top).select(value.like(0), (value - top).apply("exp"))
+
     peak = reduce(program, "maximum", axes, x)
-    total = reduce(program, "add", axes, x, peak, body=lambda value, top: (value - top).apply("exp"))
-    logarithm = program.compute(lambda value: value.apply("log"), total)
+    others = reduce(program, "add", axes, x, peak, body=power)
+    peaks = reduce(program, "add", axes, x, peak, body=lambda value, top: is_peak(value, top).cast(x.dtype))
+    logarithm = program.compute(lambda rest, count: _log1p(rest + (count - 1)), others, peaks)
     return program.compute(lambda value, top, shift: value - top - shift, x, peak, logarithm)
 
 

@@ -365,7 +365,8 @@ def pool(g):
     if "Global" not in operator:
         attributes |= windows(g, x, g.opset >= 19) | {"ceil_mode": g.pick(0, 1)}
     if operator == "AveragePool":
-        attributes["count_include_pad"] = g.pick(0, 1)
+        is_ambiguous = attributes["ceil_mode"] and max(attributes.get("dilations", [1])) > 1
+        attributes["count_include_pad"] = g.pick(0, 1) * (not is_ambiguous)
     if "Max" in operator and not all((each > -np.inf).all() for each in (x.array, *x.shadows)):
         raise Discard
     g.op(operator, x, rounds=EXACT if "Max" in operator else ABSOLUTE, **attributes)

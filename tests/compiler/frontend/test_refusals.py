@@ -10,11 +10,11 @@ from modelbuild.api import ActionError
 def test_unsupported_operators_are_all_named_with_their_nodes(tmp_path):
     graph = Graph()
     x = graph.input(3, 3)
-    graph.check(graph.op("Relu", graph.op("Det", x)))
+    graph.check(graph.op("Relu", graph.op("Bernoulli", x)))
     graph.nodes[-1].domain = "com.example"
     graph.check(graph.op("RandomUniformLike", x))
     graph.model = lambda: onnx.ModelProto(graph=onnx.GraphProto(node=graph.nodes))
-    with pytest.raises(ActionError, match="Det: node 0\n  RandomUniformLike: node 2\n  Relu: node 1"):
+    with pytest.raises(ActionError, match="Bernoulli: node 0\n  RandomUniformLike: node 2\n  Relu: node 1"):
         graph.build(tmp_path)
 
 

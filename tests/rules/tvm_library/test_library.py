@@ -98,13 +98,12 @@ def space(tmp_path_factory):
     onnx.save(classifier(), space / "model.onnx")
     np.savez(space / "data.npz", **SAMPLES, labels=classify(SAMPLES, weights_for(0)).argmax(1))
     nodes = [
-        helper.make_node("Det", ["x"], ["volume"], name="measure"),
-        helper.make_node("CenterCropPad", ["volume", "two"], ["y"], name="crop"),
+        helper.make_node("Scaler", ["x"], ["z"], "scale", domain="ai.onnx.ml", offset=[1.0], scale=[2.0]),
+        helper.make_node("Binarizer", ["z"], ["y"], "decide", domain="ai.onnx.ml"),
     ]
-    onnx.save(
-        model_of(nodes, [("x", FLOAT, [3, 2, 2])], [("y", FLOAT, [2])], {"two": np.array([2])}),
-        space / "odd.onnx",
-    )
+    odd = model_of(nodes, [("x", FLOAT, [3, 2])], [("y", FLOAT, [3, 2])], {})
+    odd.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    onnx.save(odd, space / "odd.onnx")
     return space
 
 
@@ -196,7 +195,7 @@ def test_wrong_numbers_from_the_emulator_fail_the_build_and_leave_nothing(space,
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("operators", ["Det: measure", "CenterCropPad: crop"]),
+        ("operators", ["Scaler: scale", "Binarizer: decide"]),
         ("dims", ["batch", "dims"]),
         ("size", ["above check.max_bytes = 1,000"]),
         ("latency", ["above check.max_latency_ms"]),

@@ -118,15 +118,16 @@ def _einsum(node: Node) -> Expr:
     return relax.op.permute_dims(whole, [letters.index(letter) for letter in result])
 
 
-@converts("CumSum")
-def _cumulative_sum(node: Node) -> Expr:
+@converts("CumSum", "CumProd")
+def _cumulative(node: Node) -> Expr:
+    running = topi.cumsum if node.proto.op_type == "CumSum" else topi.cumprod
     axis = int(node.scalar(1)) % len(shape(node[0]))
 
     def directed(x: Expr) -> Expr:
         return node.emit(relax.op.flip(x, axis) if node.get("reverse") else x)
 
-    sums = node.builder.emit_te(topi.cumsum, directed(node[0]), axis, exclusive=bool(node.get("exclusive")))
-    return directed(sums)
+    totals = node.builder.emit_te(running, directed(node[0]), axis, exclusive=bool(node.get("exclusive")))
+    return directed(totals)
 
 
 @converts("LpNormalization")

@@ -8,6 +8,7 @@ from tvm import relax
 
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, filled, shape
+from modelbuild_compiler.frontend.operators.folds import peak_positions
 from modelbuild_compiler.sizes import Extent, larger, varies
 
 
@@ -87,7 +88,17 @@ def _transposed_convolution(node: Node) -> Expr:
     return relax.op.add(result, by_channel(node[2], result)) if node.has(2) else result
 
 
-@converts("MaxPool", "AveragePool")
+@converts("MaxPool")
+def _max_pool(node: Node) -> list[Expr]:
+    peaks = node.emit(_pool(node))
+    if not any(node.proto.output[1:]):
+        return [peaks]
+    strides, dilations, spans = _geometry(node, node.get("kernel_shape"))
+    pads = _pads(node, shape(node[0])[2:], strides, spans)
+    return [peaks, peak_positions(node, shape(peaks)[2:], strides, dilations, pads)]
+
+
+@converts("AveragePool")
 def _pool(node: Node) -> Expr:
     kernel = node.get("kernel_shape")
     strides, dilations, spans = _geometry(node, kernel)
@@ -103,15 +114,17 @@ def _pool(node: Node) -> Expr:
             return operator(x, kernel, strides, 0, dilations)
         inside = _padded(node, node.emit(filled([1, 1, *shape(node[0])[2:]], 1, dtype(x))), pads, 0)
         return operator(x, kernel, strides, 0, dilations) / operator(inside, kernel, strides, 0, dilations)
-    return operator(
-        x,
-        kernel,
-        strides,
-        pads,
-        dilations,
-        bool(node.get("ceil_mode")),
-        bool(node.get("count_include_pad")),
-    )
+    rounds_up, counts_pads = bool(node.get("ceil_mode")), bool(node.get("count_include_pad"))
+    result = node.emit(operator(x, kernel, strides, pads, dilations, rounds_up, counts_pads))
+    if rounds_up and counts_pads and max(dilations) > 1:
+        # Without dilation it is PyTorch's operator, which leaves such taps out as ONNX Runtime does.
+        inside = node.emit(operator(x, kernel, strides, pads, dilations))
+        if shape(inside) != shape(result):
+            raise CompileError(
+                "its last dilated window reaches past the padding, and runtimes disagree on whether "
+                "count_include_pad counts those taps. Pad the input, and leave ceil_mode off."
+            )
+    return result
 
 
 @converts("LpPool")

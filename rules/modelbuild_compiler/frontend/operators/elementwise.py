@@ -3,10 +3,12 @@
 from functools import reduce
 
 import numpy as np
+from onnx import helper
 from tvm import relax
 
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
+from modelbuild_compiler.frontend.primitives import primitive
 
 
 @converts("Sum", "Mean")
@@ -62,6 +64,35 @@ def _exponential_unit(node: Node) -> Expr:
     alpha = node.get("alpha", 1.6732631921768188 if scaled else 1.0)
     result = node.number(-alpha) * relax.op.nn.relu(node.number(1) - relax.op.exp(x)) + relax.op.nn.relu(x)
     return node.number(node.get("gamma", 1.0507010221481323)) * result if scaled else result
+
+
+@converts("Expm1")
+def _exponential_less_one(node: Node) -> Expr:
+    """Kahan's: near 0, the logarithm of the rounded power tells how far it was rounded."""
+    x, one = node[0], node.number(1)
+    power = node.emit(relax.op.exp(x))
+    near = relax.op.where(relax.op.equal(power, one), x, (power - one) * (x / relax.op.log(power)))
+    return relax.op.where(relax.op.abs(x) < one, near, power - one)
+
+
+@converts("Log1p")
+def _logarithm_of_one_more(node: Node) -> Expr:
+    """Near 0, the rounded sum tells how far it was rounded."""
+    x, one = node[0], node.number(1)
+    total = node.emit(x + one)
+    logarithm = node.emit(relax.op.log(total))
+    near = relax.op.where(relax.op.equal(total, one), x, logarithm * (x / (total - one)))
+    return relax.op.where(relax.op.abs(x) < one, near, logarithm)
+
+
+@converts("BitCast")
+def _same_bits(node: Node) -> Expr:
+    source, target = np.dtype(dtype(node[0])), helper.tensor_dtype_to_np_dtype(node.get("to"))
+    # float16 has been widened, and is the one type that the importer holds in more bits than it has.
+    x = relax.op.astype(node[0], "float16") if (source, target.itemsize) == ("float32", 2) else node[0]
+    if "bool" in (source, target):
+        return relax.op.astype(x, target.name)
+    return primitive(node.builder, "bits", [x], shape(node[0]), target.name)
 
 
 @converts("ThresholdedRelu")

@@ -7,7 +7,7 @@ from tvm import relax
 
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.extents import sliced
-from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, numbered, shape, tensor
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, filled, numbered, shape, tensor
 from modelbuild_compiler.frontend.operators import counted
 from modelbuild_compiler.frontend.operators.ranged import part
 from modelbuild_compiler.validity import require_within
@@ -96,6 +96,8 @@ def _gather_nd(node: Node) -> Expr:
 def _scatter_elements(node: Node) -> Expr:
     if 0 in shape(node[2]):
         return node[0]
+    if node.get("reduction") == "mean":
+        return _scattered_mean(node)
     axis = node.get("axis", 0) % len(shape(node[0]))
     sizes, given = shape(node[0]), shape(node[1])
     indices = _from_start(node[1], sizes[axis])
@@ -116,8 +118,38 @@ def _scatter_elements(node: Node) -> Expr:
 def _scatter_nd(node: Node) -> Expr:
     if 0 in shape(node[2]):
         return node[0]
+    if node.get("reduction") == "mean":
+        return _scattered_mean(node)
     indices = _from_start(node[1], shape(node[0])[: shape(node[1])[-1]])
     return relax.op.scatter_nd(node[0], indices, node[2], _update(node))
+
+
+def _scattered_mean(node: Node) -> Expr:
+    """Of the data and its updates. Integers are rounded down."""
+    kind, attributes = dtype(node[0]), dict(node.attributes, reduction="add")
+    wide = kind if "float" in kind or kind == "uint64" else "int64"
+    data, updates = (node.emit(relax.op.astype(node[n], wide)) for n in (0, 2))
+    total, count = (
+        node.value(node.apply(node.proto.op_type, first, node[1], added, **attributes))
+        for first, added in ((data, updates), (filled(shape(data), 1, wide), filled(shape(updates), 1, wide)))
+    )
+    if wide == "int64":
+        total = relax.op.where(total < tensor(0), total - count + tensor(1), total)
+    return relax.op.astype(total / count, kind)
+
+
+@converts("TensorScatter")
+def _cache_update(node: Node) -> Expr:
+    """Each position of the cache looks up its update, if it has one."""
+    sizes, axis = shape(node[0]), node.get("axis", -2) % len(shape(node[0]))
+    room, count = tensor(sizes[axis]), shape(node[1])[axis]
+    starts = relax.op.reshape(node[2], [sizes[0], *[1] * (len(sizes) - 1)]) if node.has(2) else tensor(0)
+    offsets = node.emit(numbered([sizes[axis], *[1] * (len(sizes) - 1 - axis)]) - starts)
+    if node.get("mode") == "circular":
+        offsets = node.value(node.apply("Mod", offsets, room))
+    updates = relax.op.gather_elements(node[1], relax.op.broadcast_to(offsets, sizes), axis)
+    is_new = relax.op.logical_and(offsets >= tensor(0), offsets < tensor(count))
+    return relax.op.where(is_new, updates, node[0]) if count != 0 else node[0]
 
 
 @converts("MaxUnpool")

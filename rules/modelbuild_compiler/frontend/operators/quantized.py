@@ -1,8 +1,10 @@
 """Integer operators, as `dequantize` and widening casts, behind which lowering finds the bytes again."""
 
+import numpy as np
+from onnx import TensorProto, helper
 from tvm import relax
 
-from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, positions, shape, tensor
 from modelbuild_compiler.frontend.operators.convolutions import by_channel, convolve
 
 
@@ -26,6 +28,32 @@ def _dequantize(node: Node, position: int, axis: int) -> Expr:
 
 def _quantize(node: Node, value: Expr) -> Expr:
     return relax.op.quantize(node.emit(value), node[6], node[7], 0, dtype(node[7]))
+
+
+def _by_element(node: Node, position: int) -> Expr:
+    """A scale or a zero point of each block, for each of the block's elements."""
+    axis = node.get("axis", 1) % len(shape(node[0]))
+    blocks = positions(shape(node[0])[axis]) / tensor(node.get("block_size"))
+    return relax.op.take(relax.op.astype(node[position], "float32"), blocks, axis)
+
+
+@converts("DequantizeLinear")
+def _dequantize_blocks(node: Node) -> Expr:
+    if not node.get("block_size"):
+        return None
+    values = relax.op.astype(node[0], "float32")
+    return (values - _by_element(node, 2) if node.has(2) else values) * _by_element(node, 1)
+
+
+@converts("QuantizeLinear")
+def _quantize_blocks(node: Node) -> Expr:
+    if not node.get("block_size"):
+        return None
+    named = helper.tensor_dtype_to_np_dtype(node.get("output_dtype") or TensorProto.UINT8).name
+    kind = dtype(node[2]) if node.has(2) else named
+    steps = relax.op.round(relax.op.astype(node[0], "float32") / _by_element(node, 1))
+    steps = steps + _by_element(node, 2) if node.has(2) else steps
+    return relax.op.astype(relax.op.clip(steps, np.iinfo(kind).min, np.iinfo(kind).max), kind)
 
 
 @converts("DynamicQuantizeLinear")

@@ -152,10 +152,11 @@ def _broadcasting(node: Node) -> None:
 @converts_ranged("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool")
 def _sliding(node: Node) -> Expr:
     """A window has to fit at least once, unless the axis may be empty."""
-    result = node.emit(CONVERTERS[node.proto.op_type](node))
+    results = CONVERTERS[node.proto.op_type](node)
+    result, *others = map(node.emit, results if isinstance(results, list) else [results])
     for size, count in zip(shape(node[0])[2:], shape(result)[2:], strict=True):
         require(count - smaller(size, 1), f"its window does not fit in {size} elements")
-    return result
+    return [result, *others]
 
 
 @converts_ranged("MatMul", "MatMulInteger")

@@ -45,8 +45,6 @@ def _pad(node: Node) -> Expr:
 
 @converts("Resize", "Upsample")
 def _resize(node: Node) -> Expr:
-    if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        return None
     x, sizes = node[0], shape(node[0])
     axes = [axis % len(sizes) for axis in node.get("axes", range(len(sizes)))]
     counts, scales = node.known(3), node.known(2 if node.opset > 10 else 1, node.get("scales"))
@@ -57,10 +55,25 @@ def _resize(node: Node) -> Expr:
         int(np.float32(scale) * np.float32(sizes[axis])) for axis, scale in zip(axes, scales, strict=True)
     ]
     scales = scales or [count / sizes[axis] for axis, count in zip(axes, counts, strict=True)]
+    if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return _crop_and_resize(node, axes, counts, scales)
     for axis, count, scale in reversed(list(zip(axes, counts, scales, strict=True))):
         if count != sizes[axis] or scale != 1:
             x = resize_axis(node, x, axis, sizes, count, scale)
     return x
+
+
+def _crop_and_resize(node: Node, axes: list[int], counts: list[int], scales: list[float]) -> Expr:
+    x, sizes, region, inside = node[0], shape(node[0]), node.known(1), np.array(True)
+    for position, (axis, count, scale) in enumerate(zip(axes, counts, scales, strict=True)):
+        (start, end), last = region[position :: len(axes)], sizes[axis] - 1
+        if (start, end, count) != (0, 1, sizes[axis]):
+            centres = (
+                np.linspace(start, end, count) * last if count > 1 else np.array([(start + end) * last / 2])
+            )
+            x = _sampled(node, x, axis, sizes, centres, scale)
+            inside = inside & ((centres >= 0) & (centres <= last)).reshape(-1, *[1] * (len(sizes) - 1 - axis))
+    return relax.op.where(relax.const(inside), x, node.number(node.get("extrapolation_value", 0)))
 
 
 def _centres(node: Node, size: int, count: int, factor: float) -> np.ndarray:
@@ -82,7 +95,12 @@ def _centres(node: Node, size: int, count: int, factor: float) -> np.ndarray:
 
 
 def resize_axis(node: Node, x: Expr, axis: int, sizes: tuple[int, ...], count: int, scale: float) -> Expr:
-    centres = _centres(node, sizes[axis], count, scale)
+    return _sampled(node, x, axis, sizes, _centres(node, sizes[axis], count, scale), scale)
+
+
+def _sampled(
+    node: Node, x: Expr, axis: int, sizes: tuple[int, ...], centres: np.ndarray, scale: float
+) -> Expr:
     mode, last = node.get("mode", "nearest"), sizes[axis] - 1
     if mode == "nearest":
         rounding = _ROUNDINGS[node.get("nearest_mode", "round_prefer_floor" if node.opset > 10 else "floor")]

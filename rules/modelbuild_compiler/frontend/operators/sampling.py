@@ -1,4 +1,4 @@
-"""`GridSample`, as weighted look-ups. TVM's own loses digits, and fails on an axis of one element."""
+"""`GridSample` and `DeformConv`, as weighted look-ups. TVM's own lose digits, and fail on axes of one."""
 
 from itertools import product
 from math import prod
@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tvm import relax
 
-from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, shape, tensor
+from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, numbered, shape, tensor
+from modelbuild_compiler.frontend.operators.convolutions import by_channel
 from modelbuild_compiler.frontend.operators.ranged_resize import cubic_weight
 from modelbuild_compiler.sizes import Extent, larger
 
@@ -24,29 +25,64 @@ def _grid_sample(node: Node) -> Expr:
     flat = node.emit(relax.op.reshape(node[0], [images, channels, prod(space)]))
     grid = node.emit(relax.op.reshape(relax.op.astype(node[1], dtype(flat)), [images, 1, prod(places), rank]))
     axes = [
-        _taps(node, node.emit(relax.op.take(grid, tensor(rank - 1 - axis), 3)), size)
+        _taps(node, _in_pixels(node, relax.op.take(grid, tensor(rank - 1 - axis), 3), size), size)
         for axis, size in enumerate(space)
     ]
-    terms = []
+    return relax.op.reshape(_interpolated(node, flat, space, axes), [images, channels, *places])
+
+
+@converts("DeformConv")
+def _deformable_convolution(node: Node) -> Expr:
+    """Samples the input at every tap of every window, and multiplies those columns by the weights."""
+    (images, channels, *space), (filters, depth, *kernel) = shape(node[0]), shape(node[1])
+    rank, places, taps = len(space), shape(node[2])[2:], prod(kernel)
+    shifts, groups, count = node.get("offset_group", 1), node.get("group", 1), prod(shape(node[2])[2:])
+    strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = node.get("pads") or [0] * rank
+    offsets = node.emit(relax.op.reshape(node[2], [images * shifts, *kernel, rank, *places]))
+    axes = []
+    for axis, size in enumerate(space):
+        after = [1] * (rank - 1 - axis)
+        regular = numbered([kernel[axis], *after, *[1] * rank]) * tensor(dilations[axis])
+        regular = regular + numbered([places[axis], *after]) * tensor(strides[axis]) - tensor(pads[axis])
+        centre = relax.op.take(offsets, tensor(axis), 1 + rank) + relax.op.astype(regular, dtype(offsets))
+        axes.append(_taps(node, relax.op.reshape(centre, [images * shifts, 1, taps * count]), size))
+    flat = node.emit(relax.op.reshape(node[0], [images * shifts, channels // shifts, prod(space)]))
+    columns = _interpolated(node, flat, space, axes)
+    if node.has(4):
+        columns = columns * relax.op.reshape(node[4], [images * shifts, 1, taps * count])
+    result = relax.op.matmul(
+        relax.op.reshape(node[1], [groups, filters // groups, depth * taps]),
+        relax.op.reshape(columns, [images, groups, depth * taps, count]),
+    )
+    result = node.emit(relax.op.reshape(result, [images, filters, *places]))
+    return result + by_channel(node[3], result) if node.has(3) else result
+
+
+def _interpolated(node: Node, flat: Expr, space: list[Extent], axes: list[list[_Tap]]) -> Expr:
+    """Of images [N, C, positions], at taps [N, 1, places] along each axis."""
+    terms, sizes = [], [*shape(flat)[:2], shape(axes[0][0].position)[2]]
     for taps in product(*axes):
         offset = tensor(0)
         for tap, size in zip(taps, space, strict=True):
             offset = offset * tensor(size) + tap.position
-        value = relax.op.gather_elements(
-            flat, relax.op.broadcast_to(offset, [images, channels, prod(places)]), 2
-        )
+        value = relax.op.gather_elements(flat, relax.op.broadcast_to(offset, sizes), 2)
         for tap in taps:
             value = value * tap.weight
             value = value if tap.is_inside is None else relax.op.where(tap.is_inside, value, node.number(0))
         terms.append(node.emit(value))
-    return relax.op.reshape(sum(terms[1:], terms[0]), [images, channels, *places])
+    return sum(terms[1:], terms[0])
 
 
-def _taps(node: Node, given: Expr, size: Extent) -> list[_Tap]:
-    kind, mode, padding = dtype(given), node.get("mode", "linear"), node.get("padding_mode", "zeros")
+def _in_pixels(node: Node, given: Expr, size: Extent) -> Expr:
+    half, one, last, whole = (tensor(value, dtype(node[0])) for value in (0.5, 1, size - 1, size))
+    return (given + one) * half * last if node.get("align_corners") else ((given + one) * whole - one) * half
+
+
+def _taps(node: Node, centre: Expr, size: Extent) -> list[_Tap]:
+    kind, mode, padding = dtype(node[0]), node.get("mode", "linear"), node.get("padding_mode", "zeros")
     zero, half, one, last = (node.emit(tensor(value, kind)) for value in (0, 0.5, 1, size - 1))
     aligned = node.get("align_corners", 0)
-    centre = (given + one) * half * last if aligned else ((given + one) * tensor(size, kind) - one) * half
 
     def clamped(x: Expr) -> Expr:
         return node.emit(relax.op.minimum(relax.op.maximum(x, zero), last))

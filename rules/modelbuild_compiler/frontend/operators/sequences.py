@@ -2,6 +2,7 @@
 
 from itertools import accumulate, pairwise
 
+import numpy as np
 from tvm import relax
 
 from modelbuild_compiler.frontend.node import Expr, Node, converts, shape
@@ -16,6 +17,11 @@ def _split(node: Node) -> Expr:
     if not node.has(1) and not node.get("keepdims", 1):
         parts = [relax.op.squeeze(part, [axis]) for part in parts]
     return relax.Tuple(parts)
+
+
+@converts("OptionalHasElement")
+def _has_element(node: Node) -> np.ndarray | None:
+    return None if node.has(0) else np.array(False)
 
 
 @converts("SequenceInsert")

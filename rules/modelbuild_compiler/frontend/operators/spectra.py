@@ -41,6 +41,13 @@ def _fourier(node: Node) -> Expr:
     return relax.op.permute_dims(result, [order.index(a) for a in range(len(sizes))])
 
 
+@converts("MelWeightMatrix")
+def _mel_weights(node: Node) -> None:
+    """One whose inputs are known has been evaluated, so this only says which is not."""
+    for position in range(len(node.inputs)):
+        node.known(position)
+
+
 @converts("STFT")
 def _short_time_fourier(node: Node) -> Expr:
     batch, samples = shape(node[0])[:2]
