@@ -1,7 +1,8 @@
 """Translations for the operators whose stock export computes something else than PyTorch does."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,10 +11,19 @@ from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops import core, nn
 from onnxscript.onnx_types import TensorType
 
+from modelbuild_rules.onnx import matrices, packing, windows
+
 aten = torch.ops.aten
 
 # From this opset, attention is exported as ONNX's own operator, which gives zeros for a masked row.
 _ATTENTION_OPSET = 23
+
+
+@contextmanager
+def traceable() -> Iterator[None]:
+    """Encloses an export. It stands in for what PyTorch cannot trace, and so no translation can reach."""
+    with packing.traceable_packing(), matrices.without_checks():
+        yield
 
 
 def translations(opset: int) -> dict[Any, Callable[..., Any]]:
@@ -28,6 +38,8 @@ def translations(opset: int) -> dict[Any, Callable[..., Any]]:
         aten.full.default: _full,
         aten.full_like.default: _full_like,
         aten.masked_fill.Scalar: _masked_fill,
+        **matrices.TRANSLATIONS,
+        **windows.TRANSLATIONS,
     }
     if opset < _ATTENTION_OPSET:
         table[aten.scaled_dot_product_attention.default] = _attention
