@@ -82,7 +82,8 @@ def _general_product(node: Node) -> Any:
     operands = [_decoded(node, 0), _decoded(node, 3, axis=int(not node.get("transB")))]
     if node.has(6):
         operands.append(relax.op.astype(node[6], "float32") * (node[1] * node[4]))
-    result = node.value(node.apply("Gemm", *operands, **dict(node.attributes, alpha=1.0)))
+    flips = {name: node.get(name, 0) for name in ("transA", "transB")}
+    result = node.value(node.apply("Gemm", *operands, **flips))
     result = result * tensor(node.get("alpha", 1), "float32")
     return _encoded(node, result, 7) if node.has(7) else result
 

@@ -126,7 +126,8 @@ def _scatter_nd(node: Node) -> Expr:
 
 def _scattered_mean(node: Node) -> Expr:
     """Of the data and its updates. Integers are rounded down."""
-    kind, attributes = dtype(node[0]), dict(node.attributes, reduction="add")
+    kind, attributes = dtype(node[0]), dict(node.attributes)
+    attributes["reduction"] = "add"
     wide = kind if "float" in kind or kind == "uint64" else "int64"
     data, updates = (node.emit(relax.op.astype(node[n], wide)) for n in (0, 2))
     total, count = (
