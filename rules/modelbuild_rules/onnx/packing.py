@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -48,12 +47,17 @@ def traceable_packing() -> Iterator[None]:
     """Users import these functions by name, so they are replaced wherever a module holds them."""
     stand_ins = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack}
     with ExitStack() as stack:
+
+        def replace(owner: object, name: str, stand_in: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+
         for module in list(sys.modules.values()):
             for name, value in list(getattr(module, "__dict__", {}).items()):
                 if id(value) in stand_ins:
-                    stack.enter_context(patch.object(module, name, stand_ins[id(value)]))
+                    replace(module, name, stand_ins[id(value)])
         for layer in (nn.LSTM, nn.GRU, nn.RNN):
-            stack.enter_context(patch.object(layer, "forward", _taking_packed(layer.forward)))
+            replace(layer, "forward", _taking_packed(layer.forward))
         yield
 
 
