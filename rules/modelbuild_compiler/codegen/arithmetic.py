@@ -57,6 +57,8 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     **{name: getattr(tirx, name) for name in ["sqrt", "floor", "ceil", "exp", "log", "sin", "cos", "power"]},
 }
 _FLOAT32 = {name: getattr(approximations, name) for name in ("exp", "sigmoid", "erf", "tanh", "log")}
+#: TVM expands each bound integer into those bound after it, which takes time exponential in their chain.
+_DEEPEST_BOUND = 3
 
 
 def evaluate(
@@ -65,6 +67,7 @@ def evaluate(
     # A product that is used once stays inside its sum, where TVM makes it a fused multiply-add.
     uses = Counter(arg for term in formula for arg in term.args)
     values: list[Expr] = []
+    depths: list[int] = []
     for position, term in enumerate(formula):
         args = [values[arg] for arg in term.args]
         if term.view is not None:
@@ -74,7 +77,13 @@ def evaluate(
             value = cores[int(term.value[0])]
         else:
             value = _apply(writer, term, args)
-        values.append(writer.let(value) if uses[position] > 1 else value)
+        depth = max((depths[arg] for arg in term.args), default=0) + (uses[position] > 1)
+        if depth > _DEEPEST_BOUND and term.dtype.endswith(("int32", "int64")) and lanes_of(value) == 1:
+            value, depth = writer.variable(value).value, 0
+        elif uses[position] > 1:
+            value = writer.let(value)
+        values.append(value)
+        depths.append(depth)
     return values[-1]
 
 
