@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from modelbuild.runtime.manifest import (
         MANIFEST_FILE,
         PARAMETERS_FILE,
+        TOKENIZER_FILES,
         Manifest,
         is_library,
         read_manifest,
@@ -42,6 +43,7 @@ __all__ = [
     "OLDEST_GLIBC",
     "PARAMETERS_FILE",
     "STATIC_FILE",
+    "TOKENIZER_FILES",
     "TRIPLES",
     "X86_LINUX",
     "Device",

@@ -11,10 +11,20 @@ from modelbuild.runtime.signature import Dimension, ModelError, Tensor
 from modelbuild.runtime.triples import STATIC_FILE, TRIPLES
 
 #: Version 1 lacks `symbol`, `link`, `arena_bytes` and `dims`, and its libraries run only in TVM.
-VERSION = 2
+#: Version 3 adds `_OF_STATE`. A library without state is still written as version 2.
+VERSION = 3
 MANIFEST_FILE = "manifest.json"
 PARAMETERS_FILE = "params.safetensors"
+#: What turns text and sound into a generator's inputs. Those that a model has travel with its library.
+TOKENIZER_FILES = (
+    "chat_template.jinja",
+    "preprocessor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
+_OF_STATE = ("stateful", "context", "tokenizer_files")
 _FORMAT = "modelbuild.library"
 _TENSOR_LISTS = ("inputs", "outputs", "parameters", "constants")
 
@@ -44,6 +54,11 @@ class Manifest:
     arena_bytes: int | None = None
     #: In the order of the C interface's constants.
     dims: tuple[Dimension, ...] = ()
+    #: Whether a run depends on those before it.
+    stateful: bool = False
+    #: The most tokens that it holds, if it generates.
+    context: int | None = None
+    tokenizer_files: tuple[str, ...] = ()
 
     @property
     def is_ranged(self) -> bool:
@@ -74,17 +89,18 @@ class Manifest:
     @property
     def files(self) -> list[str]:
         companions = () if self.static else self.device.target.companions
-        return [*self.weighed_files, MANIFEST_FILE, *([self.header_file, *companions] if self.symbol else [])]
+        interface = [self.header_file, *companions] if self.symbol else []
+        return [*self.weighed_files, MANIFEST_FILE, *interface, *self.tokenizer_files]
 
     def json(self) -> dict[str, Any]:
         """A tensor whose shape is fixed has no `dims`."""
-        document = asdict(self)
+        document = {k: v for k, v in asdict(self).items() if self.stateful or k not in _OF_STATE}
         for tensor in (tensor for key in _TENSOR_LISTS for tensor in document[key] if not tensor["dims"]):
             del tensor["dims"]
         return document
 
     def write(self, folder: Path) -> None:
-        document = {"format": _FORMAT, "version": VERSION, **self.json()}
+        document = {"format": _FORMAT, "version": VERSION if self.stateful else 2, **self.json()}
         (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n", encoding="ascii")
 
 
@@ -101,7 +117,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         document = json.loads(path.read_bytes())
         kind, version = document.pop("format"), document.pop("version")
-        manifest = _parse(document) if kind == _FORMAT and version in (1, VERSION) else None
+        manifest = _parse(document) if kind == _FORMAT and version in (1, 2, VERSION) else None
     except OSError as error:
         raise ModelError(
             f"cannot read {path}: {error.strerror}. Give the output folder of a tvm_library target."
@@ -122,6 +138,9 @@ def _parse(document: dict[str, Any]) -> Manifest:
             Tensor(t["name"], tuple(t["shape"]), t["dtype"], tuple(t.get("dims", ()))) for t in document[key]
         )
     document["dims"] = tuple(Dimension(**dim) for dim in document.get("dims", ()))
+    document["tokenizer_files"] = tuple(
+        n for n in TOKENIZER_FILES if n in document.get("tokenizer_files", ())
+    )
     device: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in document["device"].items()
     }

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from modelbuild.runtime import processor
 from modelbuild.runtime.manifest import PARAMETERS_FILE, Manifest, read_manifest
 from modelbuild.runtime.native import NativeLibrary
 from modelbuild.runtime.parameters import ParameterFile
+from modelbuild.runtime.request import Request, request_for
 from modelbuild.runtime.signature import ModelError, Tensor, bind, refuse_unknown
 from modelbuild.runtime.triples import LIBRARY_FILES
 
@@ -73,7 +74,10 @@ class Model:
 
     def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         self._manifest = manifest
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        #: The generation that the cache is in the middle of.
+        self._request: Request | None = None
+        self._reused = 0
         self._declared = {tensor.name: tensor for tensor in manifest.parameters}
         self._backend = _backend(folder / manifest.library_file, manifest, threads)
         #: Folding mixes parameters, so setting one needs the others as they were given.
@@ -102,7 +106,64 @@ class Model:
             tensor.accept(value, "input") for tensor, value in zip(self._manifest.inputs, values, strict=True)
         ]
         with self._lock:
+            self._request = None
             return dict(zip(self.output_names, self._backend.run(arrays), strict=True))
+
+    def reset(self) -> None:
+        """Puts any state back as it was after `load`."""
+        with self._lock:
+            self._request = None
+            if self._manifest.stateful:
+                assert isinstance(self._backend, NativeLibrary)
+                self._backend.reset()
+
+    @property
+    def reused_tokens(self) -> int:
+        """How many of the last prompt's tokens were in the cache, and so were not computed again."""
+        return self._reused
+
+    def generate(self, **arguments: Any) -> np.ndarray:
+        """All that `stream` gives for the same arguments, as int64 [1, n]."""
+        with self._lock:
+            return np.array([list(self.stream(**arguments))], np.int64)
+
+    def stream(
+        self,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Iterable[int] | None = None,
+        **inputs: ArrayLike,
+    ) -> Iterator[int]:
+        """The tokens that follow a prompt, up to and with a stop token. `()` for those never stops early.
+
+        Each is the likeliest, unless `temperature`, `top_k` or `top_p` is given.
+        """
+        request = request_for(
+            self._manifest, inputs, max_new_tokens, temperature, top_k, top_p, seed, stop_tokens
+        )
+        if max_new_tokens == 0:
+            return iter(())
+        assert isinstance(self._backend, NativeLibrary)
+        with self._lock:
+            self._request = None
+            self._reused, self._request = self._backend.start(request), request
+        return self._tokens(self._backend, request)
+
+    def _tokens(self, library: NativeLibrary, request: Request) -> Iterator[int]:
+        while True:
+            with self._lock:
+                if self._request is not request:
+                    raise ModelError(
+                        "the model was used in the middle of this stream. Load one for each stream."
+                    )
+                token = library.next_token()
+            if token is None:
+                return
+            yield token
 
     def set_params(self, values: Mapping[str, ArrayLike]) -> None:
         """Replaces some or all parameters, by state_dict name. After an error, nothing has changed."""
@@ -122,7 +183,7 @@ class Model:
         with self._lock:
             parameters = self._parameters.with_values(replaced)
             self._backend.open(parameters)
-            self._parameters = parameters
+            self._parameters, self._request = parameters, None
 
     def _is_batch_counter(self, name: str) -> bool:
         """A batch norm's counter is in every state_dict, and inference does not read it in PyTorch either."""

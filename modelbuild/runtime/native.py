@@ -14,9 +14,12 @@ import numpy as np
 from modelbuild.runtime.linker import unseen_path
 from modelbuild.runtime.manifest import Manifest
 from modelbuild.runtime.parameters import ParameterFile
+from modelbuild.runtime.request import Request
 from modelbuild.runtime.signature import ModelError, sizes_of
 
 _FUNCTIONS = ("open", "run", "close", "error", "set_dim", "output_shape")
+_OF_STATE = ("reset",)
+_OF_GENERATION = ("start", "next", "reused_tokens")
 
 
 class _Options(ctypes.Structure):
@@ -34,13 +37,14 @@ class _Options(ctypes.Structure):
 class _Code:
     """A library's functions. It is unloaded when no instance is left."""
 
-    def __init__(self, path: Path, symbol: str) -> None:
+    def __init__(self, path: Path, symbol: str, more: Sequence[str]) -> None:
         with unseen_path(path) as alias:
             try:
                 library = ctypes.CDLL(str(alias))
                 self.open, self.run, self.close, self._error, self.set_dim, self.output_shape = (
                     library[f"{symbol}_{name}"] for name in _FUNCTIONS
                 )
+                self.more = {name: library[f"{symbol}_{name}"] for name in more}
             except (OSError, AttributeError) as error:
                 raise ModelError(
                     f"{path} cannot be loaded: {str(error).replace(str(alias), path.name)}"
@@ -78,12 +82,26 @@ class NativeLibrary:
 
     def __init__(self, library: Path, manifest: Manifest, threads: int) -> None:
         assert manifest.symbol
-        self._code, self._threads = _Code(library, manifest.symbol), threads
+        more = _OF_STATE * manifest.stateful + _OF_GENERATION * bool(manifest.context)
+        self._code, self._threads = _Code(library, manifest.symbol, more), threads
         self._manifest, self._is_ranged = manifest, manifest.is_ranged
         self._outputs = [(tensor.shape, np.dtype(tensor.dtype)) for tensor in manifest.outputs]
 
     def open(self, parameters: ParameterFile | None) -> None:
         self._instance = _Instance(self._code, self._threads, parameters)
+
+    def reset(self) -> None:
+        self._code.check(self._code.more["reset"](self._instance.handle))
+
+    def start(self, request: Request) -> int:
+        """Gives how many of the prompt's tokens were in the cache."""
+        self._code.check(self._code.more["start"](self._instance.handle, ctypes.byref(request)))
+        return self._code.more["reused_tokens"](self._instance.handle)
+
+    def next_token(self) -> int | None:
+        token = c_int64()
+        self._code.check(self._code.more["next"](self._instance.handle, ctypes.byref(token)))
+        return token.value if token.value >= 0 else None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         inputs = [array if array.flags.aligned else array.copy() for array in inputs]

@@ -14,9 +14,12 @@ from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
 from modelbuild_compiler.emit.library import LibraryCode
 from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.emit.tables import Declarations
+from modelbuild_compiler.errors import CompileError
+from modelbuild_compiler.feedback import PAST, Feedback
 from modelbuild_compiler.frontend.importer import ImportedModel, import_model
-from modelbuild_compiler.frontend.interface import TensorSpec
+from modelbuild_compiler.frontend.interface import Carried, TensorSpec, carried_by
 from modelbuild_compiler.ir.kernel import Control, FallbackKernel, Kernel
+from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.lowering.module import lower
 from modelbuild_compiler.schedule.context import by_rule, work
 from modelbuild_compiler.schedule.fallback import iterations
@@ -46,6 +49,8 @@ class CompiledModel:
     kernels: int
     tuned_kernels: int
     warnings: list[str]
+    #: The most tokens that a generator holds.
+    context: int = 0
 
 
 def compile_model(
@@ -57,33 +62,45 @@ def compile_model(
     symbol: str = DEFAULT_SYMBOL,
 ) -> CompiledModel:
     """Compile the `graph` of a `SplitModel`, embedding `params` if they are given."""
-    model = import_model(graph, dims, bool(machine.cuda_arch))
+    feedback = Feedback.of(graph)
+    if feedback.state and machine.cuda_arch:
+        raise CompileError("a CUDA library keeps no state between calls, and so cannot generate")
+    model = import_model(graph, feedback.dims(dims), bool(machine.cuda_arch))
+    carried = carried_by(feedback, model.inputs, model.outputs)
+    inputs = [spec for position, spec in enumerate(model.inputs) if position not in carried.pairs]
+    outputs = [spec for position, spec in enumerate(model.outputs) if position not in carried.pairs.values()]
+    ranges = {name: sizes for name, sizes in model.dims.items() if any(name in spec.dims for spec in inputs)}
+    context = model.dims[PAST].max + 1 if feedback.generation else 0
+    declared = Declarations(inputs, outputs, model.parameters, ranges, feedback.generation, context)
     arrays = None if params is None else [params[spec.name] for spec in model.parameters]
     if machine.cuda_arch:
         from modelbuild_compiler.gpu.pipeline import compile_gpu
 
         compiled = compile_gpu(_with_parameters(model, arrays), machine, schedules)
     else:
-        compiled = _compile_cpu(model, machine, arrays, schedules or {}, symbol)
+        compiled = _compile_cpu(model, carried, declared, machine, arrays, schedules or {}, symbol)
     code, kernels, tuned, warnings = compiled
-    signature = model.inputs, model.outputs, model.parameters, model.constants, model.dims
-    return CompiledModel(code, *signature, kernels, tuned, warnings)
+    signature = inputs, outputs, model.parameters, model.constants, ranges
+    return CompiledModel(code, *signature, kernels, tuned, warnings, context)
 
 
 def _compile_cpu(
     model: ImportedModel,
+    carried: Carried,
+    declared: Declarations,
     machine: Machine,
     arrays: list[np.ndarray] | None,
     schedules: TuningResults,
     symbol: str,
 ) -> tuple[LibraryCode, int, int, list[str]]:
     processor = processor_of(machine)
-    program = lower(model.module, processor)
+    program = lower(model.module, processor, carried)
     kernels = kernels_of(program, machine)
     fallback = [k for k in program.kernels if isinstance(k, FallbackKernel) and not k.writes[0].static]
     recorded, warnings = applicable(kernels, schedules)
     choosers = {k.kernel: k.chooser(recorded[k.id]) for k in kernels if k.id in recorded}
     warnings += _slow_operators(fallback, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
+    warnings += _expanded_weights(program)
 
     unscheduled = program.kernels
     program.restart([])
@@ -100,9 +117,7 @@ def _compile_cpu(
     embedded = (
         None if arrays is None else dict(zip((v.buffer for v in program.parameters), arrays, strict=True))
     )
-    code = LibraryCode(
-        plan, Declarations(model.inputs, model.outputs, model.parameters, model.dims), embedded
-    )
+    code = LibraryCode(plan, declared, embedded)
     return code, len(kernels) + len(fallback), len(choosers), warnings
 
 
@@ -116,6 +131,14 @@ def _slow_operators(fallback: list[FallbackKernel], vector_work: int) -> list[st
         for name, count in counts.most_common()
         if count >= max(_SLOW_ITERATIONS, _SLOW_SHARE * total)
     ]
+
+
+def _expanded_weights(program: Program) -> list[str]:
+    made = [buffer for kernel in program.kernels for buffer in kernel.writes if buffer in program.expanded]
+    return [
+        f"weights that are quantized in groups are stored as {4 * sum(buffer.size for buffer in made):,} "
+        "bytes of float32. They stay packed only where a product sums along their groups, of a multiple of 8."
+    ] * bool(made)
 
 
 def _with_parameters(model: ImportedModel, arrays: list[np.ndarray] | None) -> IRModule:

@@ -34,6 +34,7 @@ CHECKS = {
     "max_bytes": 9,
     "max_latency_ms": 1.0,
 }
+LANGUAGE = {"max_perplexity_rise": 0.1, "max_divergence": 0.1, "min_top_agreement": 0.9}
 INPUTS = {"name": "y", "shape": ["m"], "dtype": "int64", "range": [0.0, 1.0]}
 IMAGES = {
     "input": "x",
@@ -59,7 +60,7 @@ CASES = [
     (Weights, {"checkpoint": ":c", "adapter": ":a"}, {"adapter_config": {"lora_alpha": 2}}),
     (TvmTune, COMPILED, {**RECOMPILED, "trials": 3, "seconds": 3}),
     (TvmLibrary, COMPILED, {**RECOMPILED, "schedules": "s.json", "params": "separate", **SCORED}),
-    (TvmLibrary, COMPILED | SCORED, {**CODE, "symbol": "a", "link": "static"}),
+    (TvmLibrary, COMPILED | SCORED, {**CODE, "symbol": "a", "link": "static", "state": {"a": "b"}}),
     (Bundle, {"targets": [":a"]}, {"targets": [":a", ":b"], "standalone": True, "format": "wheel"}),
     (Bundle, {"targets": [":a"], "format": "wheel"}, {"version": "2.0"}),
     (Command, {"run": ["a"], "outs": ["a"]}, {"run": ["a", "b"], "outs": ["b"], **CODE}),
@@ -88,6 +89,9 @@ CASES = [
     (Quantize, {"model": ":m", "calibration": ":c"}, {"model": ":n", "mode": "dynamic", "calibration": ":d"}),
     (Quantize, {"model": ":m", "calibration": ":c"}, {"method": "minmax", "per_channel": False, **SCORED}),
     (Quantize, {"model": ":m", **SCORED}, {"device": "graviton3", "exclude": ["a"], **CODE}),
+    (Quantize, {"model": ":m", "mode": "weights"}, {"bits": 8, "group": 64}),
+    *((Quantize, {"model": ":m", "mode": "weights"}, {"check": {k: v}}) for k, v in LANGUAGE.items()),
+    (Onnx, {"model": "a.py:f", "weights": ":w", "config": ":c", "task": "generate"}, {"config": ":d"}),
 ]
 
 
@@ -107,9 +111,11 @@ def test_no_attribute_is_left_out_above():
     assert len(rules) == 11
     for rule in rules:
         tried = {name for each, _, changes in CASES if each is rule for name in changes}
-        assert tried == {field.alias or name for name, field in rule.model_fields.items()} - {"timeout"}
+        # `task` cannot be changed alone, and chooses other steps.
+        names = {field.alias or name for name, field in rule.model_fields.items()}
+        assert tried == names - {"timeout", "task"}
     for table, tried in (
-        (Check, CHECKS),
+        (Check, CHECKS | LANGUAGE),
         (ModelInput, INPUTS),
         (Images, IMAGES | {"crop": False, "fill": 0}),
     ):

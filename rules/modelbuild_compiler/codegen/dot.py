@@ -8,7 +8,7 @@ from modelbuild_compiler.target.dot import Dot
 
 def widen(step: Dot, weights: Expr) -> Expr:
     """Weights are widened here, in registers, so that they stay narrow in the file and the caches."""
-    return weights if step.name == "vnni" else cast(weights, step.data)
+    return weights if step.name in ("vnni", "pmaddubsw") else cast(weights, step.data)
 
 
 def broadcast(step: Dot, group: Expr) -> Expr:
@@ -21,7 +21,7 @@ def broadcast(step: Dot, group: Expr) -> Expr:
 def multiply_add(step: Dot, total: Expr, data: Expr, weights: Expr) -> Expr:
     if step.intrinsic is None:
         return cast(data, step.result) * cast(weights, step.result) + total
-    dtype = vector(step.result, step.lanes)
+    dtype = vector(*step.partial)
     if not step.accumulates:
         return tirx.call_llvm_pure_intrin(dtype, step.intrinsic, data, weights) + total
     return tirx.call_llvm_pure_intrin(dtype, step.intrinsic, total, data, weights)

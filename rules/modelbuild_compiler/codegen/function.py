@@ -6,7 +6,9 @@ from contextlib import nullcontext
 from tvm import tirx
 
 from modelbuild_compiler.codegen import (
+    attention,
     contraction,
+    grouped,
     ordering,
     pointwise,
     recurrence,
@@ -33,6 +35,8 @@ _WRITE: dict[type, Callable[..., None]] = {
     cores.Suppression: ordering.write_suppression,
     cores.Recurrence: recurrence.write,
     cores.Contraction: contraction.write,
+    cores.GroupedProduct: grouped.write,
+    cores.Attention: attention.write,
     cores.WinogradInput: winograd.write_input,
     cores.WinogradWeights: winograd.write_weights,
     cores.WinogradOutput: winograd.write_output,

@@ -46,7 +46,7 @@ class Writer:
 
     @contextmanager
     def loop(self, extent: Expr, parallel: int = 0) -> Iterator[Expr]:
-        if isinstance(extent, int) and extent == 1:
+        if _is_one(extent):
             yield 0
             return
         if varies(extent) and upper(extent) == 1:

@@ -7,6 +7,8 @@ KERNELS_FILE, SOURCE_FILE = "kernels.o", "library.c"
 DEFAULT_SYMBOL = "model"
 
 _C_FUNCTIONS = ("open", "run", "close", "error", "input", "output", "set_dim", "output_shape")
+STATE_FUNCTIONS = ("reset",)
+GENERATION_FUNCTIONS = ("start", "next", "generate", "reused_tokens")
 #: TVM looks for these names, so they cannot have a prefix.
 _TVM_NAMES = ("__tvm_ffi_*", "__TVMBackend*")
 
@@ -20,9 +22,11 @@ class Interfaces:
     processor_bits: Sequence[tuple[int, int]] | None = None
     stock_tvm: bool = False
     static: bool = False
+    #: The C functions that this library has beyond every other's.
+    more: Sequence[str] = ()
 
 
 def exported_names(symbol: str, interfaces: Interfaces) -> list[str]:
     """Names, or patterns of them."""
-    functions = () if interfaces.processor_bits is None else _C_FUNCTIONS
+    functions = () if interfaces.processor_bits is None else (*_C_FUNCTIONS, *interfaces.more)
     return [*(f"{symbol}_{name}" for name in functions), *(_TVM_NAMES if interfaces.stock_tvm else ())]

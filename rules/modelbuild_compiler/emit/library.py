@@ -8,7 +8,13 @@ import numpy as np
 import tvm_ffi.libinfo
 
 from modelbuild_compiler.emit import tables
-from modelbuild_compiler.emit.files import KERNELS_FILE, SOURCE_FILE, Interfaces
+from modelbuild_compiler.emit.files import (
+    GENERATION_FUNCTIONS,
+    KERNELS_FILE,
+    SOURCE_FILE,
+    STATE_FUNCTIONS,
+    Interfaces,
+)
 from modelbuild_compiler.emit.folding import fold
 from modelbuild_compiler.emit.functions import generate
 from modelbuild_compiler.emit.plan import Plan
@@ -34,6 +40,10 @@ class LibraryCode:
     @property
     def arena_bytes(self) -> int:
         return tables.arena_bytes(self.plan)
+
+    @property
+    def more_functions(self) -> tuple[str, ...]:
+        return STATE_FUNCTIONS * self.plan.keeps_state + GENERATION_FUNCTIONS * bool(self.declared.generation)
 
     def write(self, folder: Path, interfaces: Interfaces) -> list[str]:
         """Writes `KERNELS_FILE` and `SOURCE_FILE`, and returns the flags that compile the latter there."""

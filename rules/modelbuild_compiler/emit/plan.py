@@ -2,8 +2,10 @@
 
 `run` calls the kernels that depend on an input. With separate parameters, `prepare` calls the others when a
 model is opened: it folds, transforms and packs. With embedded ones that happens at build time.
+In a generator, `encode` calls the kernels that depend on its source and not on its tokens.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -22,9 +24,10 @@ from modelbuild_compiler.ir.view import Buffer, SizeBuffer, size_buffer
 from modelbuild_compiler.sizes import symbols_of, upper
 from modelbuild_compiler.target.processor import Processor
 
-#: The first bases: the library's read-only data, the arena, what `prepare` makes, and the symbols' sizes.
+#: The first bases: the library's read-only data, the arena, what `prepare` makes, the symbols' sizes, what an
+#: instance keeps between runs, and the state for the next run, which then changes places with that.
 #: Then come one for each separate parameter, each input and each output.
-IMAGE, ARENA, PREPARED, SIZES, FIRST_TENSOR = range(5)
+IMAGE, ARENA, PREPARED, SIZES, KEPT, NEXT, FIRST_TENSOR = range(7)
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,32 @@ class Plan:
         self.image, self.image_bytes = self._store(constants if separate else weights, IMAGE)
         _, self.prepared_bytes = self._store([b for b in weights if b not in self._places], PREPARED)
         self.prepare = self._entry(self.static_kernels) if separate else None
-        self.run = self._entry(dynamic)
+
+        once, each_time = _by_source_alone(program, dynamic)
+        made = {buffer for kernel in once for buffer in kernel.writes}
+        encoded = [buffer for buffer in _reads(each_time) if buffer in made]
+        kept = [*(before.buffer for before, _ in program.state), *program.caches, *encoded]
+        offsets, self.kept_bytes = self._store([b for b in kept if b not in self._places], KEPT)
+        self._places |= {
+            after.buffer: Location(NEXT, offsets[before.buffer]) for before, after in program.state
+        }
+        self.encode = self._entry(once, encoded) if once else None
+        results = [*(view.buffer for view in program.results), *map(size_buffer, symbols_in(program.outputs))]
+        self.run = self._entry(each_time, results)
+
+    @property
+    def entries(self) -> dict[str, EntryPoint]:
+        named = {"run": self.run, "prepare": self.prepare, "encode": self.encode}
+        return {name: entry for name, entry in named.items() if entry}
+
+    @property
+    def running(self) -> list[EntryPoint]:
+        """The entries that share an instance's arena and threads."""
+        return [entry for entry in (self.run, self.encode) if entry]
+
+    @property
+    def keeps_state(self) -> bool:
+        return bool(self.program.state or self.program.caches)
 
     def _store(self, buffers: Sequence[Buffer], base: int) -> tuple[dict[Buffer, int], int]:
         offsets, end = {}, 0
@@ -101,7 +129,7 @@ class Plan:
         self._places |= {buffer: Location(base, offset) for buffer, offset in offsets.items()}
         return offsets, end
 
-    def _entry(self, kernels: Sequence[Step]) -> EntryPoint:
+    def _entry(self, kernels: Sequence[Step], results: Sequence[Buffer] = ()) -> EntryPoint:
         kernels = [kernel for kernel in kernels if any(buffer.size for buffer in kernel.writes)]
         routines = [None if isinstance(kernel, Control) else self._routine(kernel) for kernel in kernels]
         arguments: list[list[Hashable]] = []
@@ -129,14 +157,12 @@ class Plan:
             Invocation(routine, tuple(places[key] for key in keys)) if routine else None
             for routine, keys in zip(routines, arguments, strict=True)
         ]
-        return EntryPoint(self._with_tests(kernels, calls), arena_bytes)
+        return EntryPoint(self._with_tests(kernels, calls, results), arena_bytes)
 
     def _with_tests(
-        self, kernels: Sequence[Step], calls: Sequence[Invocation | None]
+        self, kernels: Sequence[Step], calls: Sequence[Invocation | None], results: Sequence[Buffer]
     ) -> tuple[Invocation | Test, ...]:
         """Turns loops, bounds and the conditions of branches into jumps."""
-        outputs = self.program.outputs
-        results = [*(view.buffer for view in outputs), *map(size_buffer, symbols_in(outputs))]
         steps: list[Invocation | Test] = []
         entered: dict[Buffer, int] = {}
         rows = zip(guards_of(kernels, results), kernels, calls, strict=True)
@@ -164,6 +190,26 @@ class Plan:
             stem = kind_of(kernel) if isinstance(kernel, Kernel) else "fallback"
             self._defined[key] = self.routines.add(stem, function_of(kernel, self._processor, self.target))
         return self._defined[key]
+
+
+def _by_source_alone(program: Program, kernels: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """The kernels of a generator's encoder, and all the others. Its source is the first of two inputs."""
+    if not program.caches or len(program.inputs) < 2:
+        return [], list(kernels)
+    source, tokens = program.inputs
+    writers = Counter(buffer for kernel in kernels for buffer in kernel.writes)
+    changing = {tokens.buffer, *program.caches, *(view.buffer for view in program.outputs)}
+    changing |= {buffer for buffer, count in writers.items() if count > 1}
+    own = symbols_in([source])
+    once, each_time = list[Step](), list[Step]()
+    for kernel in kernels:
+        sizes = (buffer.symbol for buffer in kernel.reads if isinstance(buffer, SizeBuffer))
+        changes = changing.intersection([*kernel.reads, *kernel.writes]) or any(
+            s.declared and s not in own for s in sizes
+        )
+        (each_time if changes else once).append(kernel)
+        changing.update(kernel.writes if changes else ())
+    return once, each_time
 
 
 def size_of(buffer: Buffer) -> int:

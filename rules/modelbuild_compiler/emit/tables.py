@@ -12,8 +12,20 @@ import numpy as np
 
 from modelbuild_compiler.dims import SizeRange
 from modelbuild_compiler.emit.c_text import identifiers, literal
-from modelbuild_compiler.emit.plan import ARENA, IMAGE, PREPARED, SIZES, EntryPoint, Invocation, Plan
+from modelbuild_compiler.emit.generation import generation_source
+from modelbuild_compiler.emit.plan import (
+    ARENA,
+    IMAGE,
+    KEPT,
+    NEXT,
+    PREPARED,
+    SIZES,
+    EntryPoint,
+    Invocation,
+    Plan,
+)
 from modelbuild_compiler.emit.shapes import shapes_source
+from modelbuild_compiler.feedback import Generation
 from modelbuild_compiler.frontend.interface import TensorSpec
 from modelbuild_compiler.target.processor import CACHE_LINE
 
@@ -32,11 +44,18 @@ class Declarations:
     parameters: Sequence[TensorSpec]
     #: In the order in which the inputs have them.
     dims: Mapping[str, SizeRange] = field(default_factory=dict)
+    generation: Generation | None = None
+    #: The most tokens that a generator holds.
+    context: int = 0
+
+
+def _buffer_bytes(plan: Plan) -> int:
+    return max(entry.arena_bytes for entry in plan.running)
 
 
 def arena_bytes(plan: Plan) -> int:
     """The buffers, the calling thread's scratch, and room to align them."""
-    return plan.run.arena_bytes + plan.routines.scratch_bytes + CACHE_LINE
+    return _buffer_bytes(plan) + plan.routines.scratch_bytes + CACHE_LINE
 
 
 def header(plan: Plan, declared: Declarations) -> str:
@@ -54,9 +73,17 @@ def header(plan: Plan, declared: Declarations) -> str:
         + " */"
         for name, sizes in zip(names, declared.dims.values(), strict=True)
     ]
-    return Template((RUNTIME / "interface.h.in").read_text(encoding="ascii")).substitute(
-        symbol=plan.symbol,
-        SYMBOL=upper,
+
+    def filled(file: str, **values: object) -> str:
+        text = (RUNTIME / file).read_text(encoding="ascii")
+        return Template(text).substitute(symbol=plan.symbol, SYMBOL=upper, **values)
+
+    more = filled("state.h.in") * plan.keeps_state
+    if declared.generation:
+        more += filled("generation.h.in", context=declared.context, vocabulary=declared.generation.vocabulary)
+    return filled(
+        "interface.h.in",
+        more=more,
         inputs=positions("INPUT", declared.inputs),
         outputs=positions("OUTPUT", declared.outputs),
         dims="\n".join([*dims, f"  {upper}_NUM_DIMS"]),
@@ -67,10 +94,10 @@ def header(plan: Plan, declared: Declarations) -> str:
 def tables(plan: Plan, declared: Declarations) -> str:
     """All that the files of `c/` need to know of one model."""
     symbol, routines = plan.symbol, plan.routines
-    entries = {"run": plan.run} | ({"prepare": plan.prepare} if plan.prepare else {})
+    entries = plan.entries
     calls = [call for entry in entries.values() for call in entry.calls]
     tensors = [*declared.inputs, *declared.outputs]
-    bases = {"IMAGE": IMAGE, "ARENA": ARENA, "PREPARED": PREPARED, "SIZES": SIZES}
+    bases = {"IMAGE": IMAGE, "ARENA": ARENA, "PREPARED": PREPARED, "SIZES": SIZES, "KEPT": KEPT, "NEXT": NEXT}
     bases["PARAMETERS"] = plan.parameters.start
     bases |= {"INPUTS": plan.inputs.start, "OUTPUTS": plan.outputs.start, "BASES": plan.outputs.stop}
     lines = [
@@ -81,6 +108,11 @@ def tables(plan: Plan, declared: Declarations) -> str:
         f"#define MB_MOST_ARGUMENTS {max((len(call.arguments) for call in calls), default=1)}",
         f"#define MB_SCRATCH_BYTES ((size_t){routines.scratch_bytes}u)",
         f"#define MB_PREPARED_BYTES ((size_t){plan.prepared_bytes}u)",
+        f"#define MB_BUFFER_BYTES ((size_t){_buffer_bytes(plan)}u)",
+        f"#define MB_KEPT_BYTES ((size_t){plan.kept_bytes}u)",
+        f"#define MB_PARALLEL {int(any(c.routine.parallel for e in plan.running for c in e.calls))}",
+        f"#define MB_STATEFUL {int(bool(plan.program.state))}",
+        f"#define MB_GENERATES {int(bool(declared.generation))}",
         f"#define MB_SYMBOLS {len(plan.symbols)}",
         f"#define MB_EXTENTS {sum(len(spec.shape) for spec in tensors)}",
         f"#define MB_IMAGE_FILE {literal(IMAGE_FILE)}",
@@ -94,6 +126,8 @@ def tables(plan: Plan, declared: Declarations) -> str:
         _array(f"const {symbol}_tensor mb_tensors", _tensors(declared)),
         _array("const size_t mb_alignments", [str(np.dtype(spec.dtype).itemsize) for spec in tensors]),
     ]
+    if declared.generation:
+        lines += generation_source(plan, declared.generation)
     if plan.prepare:
         lines.append(
             _array("const mb_parameter mb_parameters", [*map(_parameter, declared.parameters), "{0}"])
@@ -115,8 +149,7 @@ def _entry(name: str, entry: EntryPoint) -> Iterator[str]:
         first += len(arguments)
     yield _array(f"const mb_step mb_{name}_steps", [*steps, "{0}"])
     yield _array(f"const mb_place mb_{name}_places", [*places, "{0}"])
-    parallel = int(any(call.routine.parallel for call in entry.calls))
-    fields = f"mb_{name}_steps, {len(steps)}, mb_{name}_places, {entry.arena_bytes}u, {parallel}"
+    fields = f"mb_{name}_steps, {len(steps)}, mb_{name}_places, {entry.arena_bytes}u"
     yield f"static const mb_entry mb_{name}_entry = {{{fields}}};"
 
 

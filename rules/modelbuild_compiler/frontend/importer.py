@@ -36,12 +36,14 @@ from modelbuild_compiler.frontend.node import (
     shape,
 )
 from modelbuild_compiler.frontend.operators import (  # noqa: F401
+    attention,
     composite,
     contributed,
     convolutions,
     counted,
     elementwise,
     folds,
+    grouped,
     indexing,
     matrices,
     quantized,
@@ -235,6 +237,8 @@ class _Importer:
             return known
         if (known := fold(node, inputs, self._opset)) is not None:
             return known
+        if not self._for_gpu and (fused := attention.fused(given)) is not None:
+            return [fused]
         if node.op_type in EXPANDED and node.domain != "com.microsoft":
             return self._inline(*definition(node, inputs, self._opset), inputs)
         result = None

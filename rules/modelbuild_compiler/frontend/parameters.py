@@ -13,6 +13,8 @@ import onnx
 from onnx import TensorProto, external_data_helper, helper, numpy_helper
 
 from modelbuild_compiler.errors import CompileError
+from modelbuild_compiler.feedback import KEY
+from modelbuild_compiler.frontend.grouped import with_packed_groups
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 # For each operator, the first of the inputs whose values decide shapes or generated code.
@@ -56,8 +58,8 @@ def split_model(source: Path | onnx.ModelProto) -> SplitModel:
         model, folder = onnx.load(source, load_external_data=False), source.parent
     else:
         model, folder = source, Path()
-    stored = {tensor.name: _array(tensor, folder) for tensor in model.graph.initializer}
-    structural = _structural_names(model.graph, stored)
+    nodes, tensors = with_packed_groups(model.graph, all_nodes(model.graph))
+    stored = {tensor.name: _array(tensor, folder) for tensor in tensors}
     used = {name for node in all_nodes(model.graph) for name in node.input}
     used.update(output.name for output in model.graph.output)
 
@@ -65,10 +67,11 @@ def split_model(source: Path | onnx.ModelProto) -> SplitModel:
         ir_version=model.ir_version,
         opset_import=sorted(model.opset_import, key=lambda opset: opset.domain),
         functions=model.functions,
+        metadata_props=[entry for entry in model.metadata_props if entry.key.startswith(KEY)],
     )
     graph = structure.graph
     graph.name = "main"
-    graph.node.extend(model.graph.node)
+    graph.node.extend(nodes)
     graph.input.extend(_declaration(value) for value in model.graph.input if value.name not in stored)
     graph.output.extend(_declaration(value) for value in model.graph.output)
     for node in all_nodes(graph):
@@ -78,7 +81,7 @@ def split_model(source: Path | onnx.ModelProto) -> SplitModel:
             if external_data_helper.uses_external_data(tensor):
                 tensor.CopyFrom(numpy_helper.from_array(_array(tensor, folder), tensor.name))
 
-    values = {}
+    values, structural = {}, _structural_names(graph, stored)
     for name in sorted(used & stored.keys()):
         array = stored[name]
         if name in structural or array.size == 0:

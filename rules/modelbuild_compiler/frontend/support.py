@@ -3,6 +3,7 @@
 import onnx
 
 from modelbuild_compiler.errors import UnsupportedNode
+from modelbuild_compiler.frontend import grouped
 from modelbuild_compiler.frontend.parameters import all_nodes
 
 # Those that TVM or `frontend` converts.
@@ -32,17 +33,18 @@ EXPANDED = frozenset(_DEFINED.split())
 _BY_VALUE = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique")
 OPERATORS = frozenset({*_NAMES.split(), *_BY_VALUE, *EXPANDED})
 _STEPPED = ("DynamicQuantizeLSTM", "GRU", "LSTM", "LinearAttention", "LogCumSumExp", "RNN")
-_CPU_ONLY = ("BitCast", *_STEPPED, *_BY_VALUE)
+_CPU_ONLY = ("BitCast", "MatMulNBits", grouped.OPERATOR, *_STEPPED, *_BY_VALUE)
 #: Of the operators that ONNX Runtime adds.
 _CONTRIBUTED = """
 Attention BiasGelu DequantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
-FusedMatMul Gelu MatMulInteger16 MatMulIntegerToFloat QAttention QEmbedLayerNormalization QGemm QLinearAdd
-QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid
-QLinearSoftmax QLinearWhere QuantizeLinear QuickGelu SkipLayerNormalization
+FusedMatMul Gelu MatMulInteger16 MatMulIntegerToFloat MatMulNBits QAttention QEmbedLayerNormalization QGemm
+QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
+QLinearSigmoid QLinearSoftmax QLinearWhere QuantizeLinear QuickGelu SkipLayerNormalization
 """
 _BY_DOMAIN = {
     "": OPERATORS,
     "ai.onnx": OPERATORS,
+    grouped.DOMAIN: frozenset({grouped.OPERATOR}),
     "ai.onnx.preview": frozenset({"FlexAttention"}),
     "com.microsoft": frozenset(_CONTRIBUTED.split()),
 }

@@ -17,7 +17,7 @@ def fuse(program: Program) -> None:
     """Merges each kernel into its only reader. Going backwards, the arms of a diamond have met by then."""
     program.prune()
     kernels = dict(enumerate(program.kernels))
-    outputs = {view.buffer for view in program.outputs}
+    outputs = {view.buffer for view in program.results}
     readers: dict[Buffer, set[int]] = defaultdict(set)
     for position in reversed(list(kernels)):
         kernel, home = kernels[position], position

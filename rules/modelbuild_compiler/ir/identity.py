@@ -31,6 +31,8 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.Assembly: ("Assembly", ("places",)),
     cores.Reduction: ("Reduction", ("combine", "body")),
     cores.Contraction: ("Contraction", ("batch", "windows", "depth")),
+    cores.GroupedProduct: ("GroupedProduct", ("bits", "zero")),
+    cores.Attention: ("Attention", ("scale", "softcap")),
     cores.Stencil: ("Stencil", ("combine", "windows")),
     cores.Resampling: ("Resampling", ()),
     cores.Selection: ("Selection", ("largest",)),

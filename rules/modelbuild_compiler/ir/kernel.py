@@ -88,6 +88,31 @@ class Contraction:
 
 
 @dataclass(frozen=True)
+class GroupedProduct:
+    """A matrix product in which both sides are integers, with a scale for each group along the sum.
+
+    Inputs are data [rows, K], its scales [rows, groups], each group's sum times minus the zero point, and the
+    packed codes and scales of `lowering.grouped`. If there are zero points too, they come last, `zero` is 0
+    and the sums are times -1.
+    """
+
+    bits: int
+    zero: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(scale * queries . keys + bias) . values. A `softcap` other than 0 bounds the scaled products.
+
+    Inputs are queries [batch, H, G, T, D], keys and values [batch, H, S, D], and any bias
+    [batch, H, G, T, S].
+    """
+
+    scale: float
+    softcap: float
+
+
+@dataclass(frozen=True)
 class Stencil:
     """A pool or depthwise convolution of data [batch, space, C]. Padding is left out of the result.
 
@@ -204,6 +229,8 @@ Core = (
     | Assembly
     | Reduction
     | Contraction
+    | GroupedProduct
+    | Attention
     | Stencil
     | Resampling
     | Selection
@@ -259,6 +286,10 @@ class Kernel:
         match self.core:
             case Contraction(windows=windows, depth=depth):
                 return depth * prod(window.kernel for window in windows)
+            case GroupedProduct():
+                return self.inputs[0].shape[-1]
+            case Attention():
+                return 3 * self.inputs[1].shape[2]
             case Stencil(windows=windows):
                 return prod(window.kernel for window in windows)
             case Reduction():

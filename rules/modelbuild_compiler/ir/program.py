@@ -33,6 +33,12 @@ class Program:
         self.inputs: list[View] = []
         self.parameters: list[View] = []
         self.outputs: list[View] = []
+        #: What the last run left, and what this one leaves for the next.
+        self.state: list[tuple[View, View]] = []
+        #: Buffers that last from run to run, and that each run appends to.
+        self.caches: list[Buffer] = []
+        #: Quantized weights as floats. They are stored so only if some kernel cannot read them packed.
+        self.expanded: set[Buffer] = set()
         self.constants: dict[Buffer, np.ndarray] = {}
         self.kernels: list[Step] = []
         #: Static matrices [K, N], and the panels [N / width, K / group, width, group] that products read.
@@ -40,6 +46,10 @@ class Program:
         self._next_number = first_number
         self._results: dict[object, View] = {}
         self._sizes: dict[Buffer, Extent] = {}
+
+    @property
+    def results(self) -> list[View]:
+        return [*self.outputs, *(after for _, after in self.state)]
 
     def allocate(self, shape: Sequence[int], dtype: str, static: bool) -> View:
         self._next_number += 1
@@ -204,7 +214,7 @@ class Program:
 
     def prune(self) -> None:
         """Drops the kernels that no output needs."""
-        needed = {*(view.buffer for view in self.outputs), *map(size_buffer, symbols_in(self.outputs))}
+        needed = {*(view.buffer for view in self.results), *map(size_buffer, symbols_in(self.outputs))}
         kept = []
         for kernel in reversed(self.kernels):
             if needed.intersection(kernel.writes):
@@ -217,7 +227,7 @@ class Program:
         self._results = {key: view for key, view in self._results.items() if view.buffer.static}
 
     def overwrite(self, source: View, place: View) -> None:
-        """Copies to a part of a buffer that a loop holds. Such a kernel is neither shared nor fused."""
+        """Copies to a part of a cache, or of what a loop holds. Such a kernel is neither shared nor fused."""
         if place.size:
             core, whole = (
                 Assembly(((place.offset, place.strides),)),

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.view import Shape, View
-from modelbuild_compiler.lowering.encoded import Encoded
+from modelbuild_compiler.ir.view import Buffer, Shape, View
+from modelbuild_compiler.lowering.encoded import Encoded, GroupedWeights
 from modelbuild_compiler.target.processor import Processor
 
 
@@ -22,6 +22,9 @@ class Lowering:
     encodings: dict[View, Encoded] = field(default_factory=dict)
     before_reshape: dict[View, View] = field(default_factory=dict)
     before_zero_padding: dict[View, tuple[View, list[tuple[int, int]]]] = field(default_factory=dict)
+    grouped: dict[Buffer, GroupedWeights] = field(default_factory=dict)
+    #: For each cache that nothing has been appended to yet: its past, and its whole room.
+    growing: dict[View, View] = field(default_factory=dict)
 
     def encoded(self, view: View) -> Encoded:
         return self.encodings.get(view) or Encoded.plain(self.program, view)

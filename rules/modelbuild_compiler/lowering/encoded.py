@@ -84,3 +84,21 @@ class Encoded:
         return replace(
             self, values=values, zero=program.compute(lambda z: z.cast("int32") + shift, self.zero)
         )
+
+
+@dataclass(frozen=True)
+class GroupedWeights:
+    """A matrix [K, N] of `(code - zero) * scale`, in panels of `width` columns."""
+
+    decoded: View
+    bits: int
+    #: [panels, steps, width, group of the instruction]. With 4 bits, the high halves are the next step's.
+    codes: View
+    #: [panels, groups, width]. Without `zeros`, all have the same `zero`.
+    scales: View
+    zeros: View | None
+    zero: int
+
+    def is_matrix(self, view: View) -> bool:
+        """Whether the view is this matrix, or its first rows."""
+        return view.rank == 2 and view == self.decoded.slice(0, 0, view.shape[0])

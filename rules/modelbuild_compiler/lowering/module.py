@@ -10,20 +10,30 @@ from tvm import IRModule, ir, relax, tirx
 
 from modelbuild_compiler.errors import UnsupportedNode, UnsupportedOperators
 from modelbuild_compiler.frontend.extents import extent_of
+from modelbuild_compiler.frontend.interface import NOTHING_CARRIED, Carried
 from modelbuild_compiler.frontend.operators.recurrent import RECURRENCE
 from modelbuild_compiler.frontend.primitives import PREFIX
 from modelbuild_compiler.ir.fusion import fuse
 from modelbuild_compiler.ir.kernel import FallbackKernel, symbols_in
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Shape, View
-from modelbuild_compiler.lowering import counted, elementwise, movement, products, reductions, windows  # noqa: F401
+from modelbuild_compiler.lowering import (  # noqa: F401
+    attention,
+    counted,
+    elementwise,
+    movement,
+    products,
+    reductions,
+    state,
+    windows,
+)
 from modelbuild_compiler.lowering.context import RULES, Call, Lowering
 from modelbuild_compiler.lowering.recurrent import Cell, recurrence
 from modelbuild_compiler.sizes import size_behind, variable, varies
 from modelbuild_compiler.target.processor import Processor
 
 
-def lower(module: IRModule, processor: Processor) -> Program:
+def lower(module: IRModule, processor: Processor, carried: Carried = NOTHING_CARRIED) -> Program:
     module = relax.transform.LegalizeOps(skip_ops=sorted(name for name in RULES if PREFIX not in name))(
         module
     )
@@ -32,6 +42,9 @@ def lower(module: IRModule, processor: Processor) -> Program:
     values: dict[ir.Var, Any] = {}
     for position, given in enumerate(main.params):
         static = position >= int(main.attrs["num_input"])
+        if carried.generates and position in carried.pairs:
+            values[given] = state.cache(lowering, *_tensors(given.ty)[0])
+            continue
         values[given] = program.allocate(*_tensors(given.ty)[0], static)
         (program.parameters if static else program.inputs).append(values[given])
 
@@ -75,8 +88,8 @@ def lower(module: IRModule, processor: Processor) -> Program:
                 value = lowering.rearrange(value, partial(replace, shape=_tensors(binding.var.ty)[0][0]))
             values[binding.var] = value
     result = value_of(main.body.body)
-    for view in result if isinstance(result, tuple) else [result]:
-        program.output(view)
+    inputs = [values[given] for given in main.params]
+    state.declare_results(program, inputs, result if isinstance(result, tuple) else [result], carried)
     fuse(program)
     return program
 

@@ -7,6 +7,7 @@ from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.kernel import Selection
 from modelbuild_compiler.ir.program import frame
 from modelbuild_compiler.ir.view import Shape, View
+from modelbuild_compiler.lowering import grouped, state
 from modelbuild_compiler.lowering.context import Call, Lowering, integers, lowers
 from modelbuild_compiler.sizes import Extent, lower, smaller, typical, varies
 from modelbuild_compiler.validity import require_within
@@ -65,6 +66,8 @@ def _split(lowering: Lowering, call: Call, x: View) -> tuple[View, ...]:
 @lowers("concat")
 def _concat(lowering: Lowering, call: Call, parts: tuple[View, ...]) -> View:
     axis = int(call.attrs.axis or 0)
+    if longer := state.appended(lowering, parts, axis):
+        return longer
     whole = frame(call.shape, call.dtype, max(parts, key=lambda part: typical(part.size)).order)
     starts = accumulate((part.shape[axis] for part in parts), initial=0)
     places = [whole.slice(axis, start, part.shape[axis]) for part, start in zip(parts, starts, strict=False)]
@@ -104,6 +107,8 @@ def _arange(lowering: Lowering, call: Call, start: Extent, stop: Extent, step: E
 @lowers("take")
 def _take(lowering: Lowering, call: Call, x: View, indices: View) -> View:
     program, axis = lowering.program, int(call.attrs.axis or 0) % x.rank
+    if entries := grouped.look_up(lowering, x, axis, indices):
+        return entries
     extent, position = x.shape[axis], program.known(indices)
     if position is not None and -lower(extent) <= position < lower(extent):
         start = int(position) + extent * (position < 0)

@@ -14,6 +14,7 @@ from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.kernel import Contraction, Window
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.lowering import grouped
 from modelbuild_compiler.lowering.context import Call, Lowering, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
 from modelbuild_compiler.lowering.reductions import combine_trailing, reduce
@@ -29,6 +30,8 @@ _FEW_CHANNELS = 16
 def _matmul(lowering: Lowering, call: Call, left: View, right: View) -> View:
     if not left.shape[-1]:
         return lowering.program.scalar(0, call.dtype).broadcast(call.shape)
+    if packed := grouped.product(lowering, left, right, call.shape):
+        return packed
     data, weights = lowering.encoded(left), lowering.encoded(right)
     if left.rank == 1:
         data = data.viewed(lambda view: view.splice(0, 0, [1]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.identity import stored_decision
-from modelbuild_compiler.ir.kernel import Contraction, Kernel, Recurrence, Stencil
+from modelbuild_compiler.ir.kernel import Attention, Contraction, Kernel, Recurrence, Stencil
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.sizes import Extent, bounds, typical
 from modelbuild_compiler.target.processor import PORTABLE, Processor
@@ -73,5 +73,5 @@ def processor_for(kernel: Kernel, processor: Processor) -> Processor:
     One that depends only on weights runs on the device or on the build machine, as parameters are separate or
     embedded. If its schedule rests on the width of vectors, both have to take the same width.
     """
-    tiled = isinstance(kernel.core, Contraction | Stencil | Recurrence)
+    tiled = isinstance(kernel.core, Attention | Contraction | Stencil | Recurrence)
     return replace(PORTABLE, cores=processor.cores) if tiled and kernel.out.buffer.static else processor

@@ -6,6 +6,8 @@ from modelbuild_compiler.ir import kernel as cores
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.schedule import (
+    attention,
+    grouped,
     pointwise,
     recurrence,
     reduction,
@@ -28,6 +30,8 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
     cores.Suppression: pointwise.schedule_rows,
     cores.Recurrence: recurrence.schedule,
     cores.Contraction: winograd.schedule,
+    cores.GroupedProduct: grouped.schedule,
+    cores.Attention: attention.schedule,
     cores.WinogradInput: pointwise.schedule,
 }
 

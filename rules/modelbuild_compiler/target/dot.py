@@ -1,9 +1,9 @@
 """The multiply-accumulate step of a product, for floats and for each processor's 8-bit instructions.
 
-Every integer step is exact. `pmaddubsw` would be faster than widening, but it saturates.
+Every integer step is exact. `pmaddubsw` saturates on two full bytes, so it serves only weights of 4 bits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ _INTEGER_DOTS = {
     "smlal": ("int16", 1),
     "wasm_dot": ("int16", 2),
 }
+#: The most data that share a scale in a grouped product. Their products with 4 bits still fit in 16.
+GROUPED_DATA = 32
 _PLAIN = ("fma", "reduction_fma", "smlal")
 _INTRINSICS = {
     ("vnni", 16): "llvm.x86.avx512.vpdpbusd.512",
@@ -25,6 +27,8 @@ _INTRINSICS = {
     ("pmaddwd", 16): "llvm.x86.avx512.pmaddw.d.512",
     ("pmaddwd", 8): "llvm.x86.avx2.pmadd.wd",
     ("pmaddwd", 4): "llvm.x86.sse2.pmadd.wd",
+    ("pmaddubsw", 16): "llvm.x86.avx512.pmaddubs.w.512",
+    ("pmaddubsw", 8): "llvm.x86.avx2.pmadd.ub.sw",
     ("wasm_dot", 4): "llvm.wasm.dot",
 }
 
@@ -39,6 +43,13 @@ class Dot:
     lanes: int
     group: int
     registers: int
+    #: The instruction's one unsigned operand is the weights, and so they go first.
+    unsigned_weights: bool = False
+
+    @property
+    def partial(self) -> tuple[str, int]:
+        """The type and the lanes of the instruction's own result."""
+        return ("int16", 2 * self.lanes) if self.name == "pmaddubsw" else (self.result, self.lanes)
 
     @property
     def sum_lanes(self) -> int:
@@ -48,7 +59,7 @@ class Dot:
     @property
     def accumulates(self) -> bool:
         """Whether the instruction takes the sums too. If not, it gives only the products' share of them."""
-        return self.name not in ("pmaddwd", "wasm_dot")
+        return self.name not in ("pmaddwd", "pmaddubsw", "wasm_dot")
 
     @property
     def intrinsic(self) -> str | None:
@@ -63,6 +74,14 @@ def integer_dot(processor: Processor) -> Dot:
         # Eight weights widen to one register, and feed two registers of sums.
         return Dot(name, data, "int32", 2 * processor.lanes, group, processor.registers // 2)
     return Dot(name, data, "int32", processor.lanes, group, processor.registers - (name == "pmaddwd"))
+
+
+def grouped_dot(processor: Processor, bits: int) -> Dot:
+    """For weights that have a scale for each group, and signed data."""
+    step = integer_dot(processor)
+    if step.name == "pmaddwd" and bits == 4 and processor.lanes >= 8:
+        step = replace(step, name="pmaddubsw", group=4)
+    return replace(step, data="int8", unsigned_weights=True) if step.name in ("vnni", "pmaddubsw") else step
 
 
 def dot_for(data: str, weights: str, processor: Processor, reduction_lanes: int = 0) -> Dot:

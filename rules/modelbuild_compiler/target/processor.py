@@ -1,6 +1,7 @@
 """The few facts about a machine's processor that schedule rules go by."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cache
 
 from modelbuild_compiler.target.llvm import enabled_features
@@ -20,6 +21,8 @@ class Processor:
     integer_dot: str
     #: What one core can count on keeping in its second-level cache.
     cache_bytes: int
+    #: Whether an instruction widens a vector of float16.
+    converts_halves: bool = False
 
     @property
     def lanes(self) -> int:
@@ -34,6 +37,11 @@ PORTABLE = Processor(16, 16, 1, "smlal", 192 << 10)
 @cache
 def processor_of(machine: Machine) -> Processor:
     features = enabled_features(machine)
+    halves = machine.triple.startswith("aarch64") or "f16c" in features
+    return replace(_by_instructions(machine, features), converts_halves=halves)
+
+
+def _by_instructions(machine: Machine, features: Collection[str]) -> Processor:
     if machine.triple.startswith("aarch64"):
         return Processor(16, 32, machine.cores, "sdot" if "dotprod" in features else "smlal", 256 << 10)
     if machine.triple.startswith("armv7"):

@@ -65,7 +65,8 @@ def lay_out(library: Path, golden: Path, terms: Terms, folder: Path, *, standalo
         return []
 
     cmake.write(folder, manifest)
-    with_tvm = not standalone and device.target.has_tvm and not (manifest.static or manifest.is_ranged)
+    is_plain = not (manifest.static or manifest.is_ranged or manifest.stateful)
+    with_tvm = not standalone and device.target.has_tvm and is_plain
     if with_tvm:
         loader.add_to(folder, manifest)
         selftest.write_c(folder, manifest, terms, loader.RUN_MODEL, [loader.RUNTIME_FILE])

@@ -14,6 +14,7 @@ from modelbuild_rules.onnx.declared import PREFIX, DeclaredModel
 from modelbuild_rules.onnx.expected import write_expected
 from modelbuild_rules.onnx.opsets import OLDEST_EXPORTED, at_opset, graph_of
 from modelbuild_rules.onnx.state import CarriedState
+from modelbuild_rules.onnx.stateful import StatefulModel
 from modelbuild_rules.onnx.steps import ExportArguments, ExportResults, LoadingResults
 from modelbuild_rules.onnx.stored import model_of
 from modelbuild_rules.onnx.translations import translations
@@ -39,9 +40,19 @@ def export(context: Context) -> None:
     args = ExportArguments.of(context)
     model, notes = model_of(context)
     if notes:
-        _report_loading(context, notes)
+        report_loading(context, notes)
 
     inputs = tuple(InputSpec(spec.name, np.dtype(spec.dtype), spec.shape, spec.range) for spec in args.inputs)
+    if held := _export(context, args, model, inputs):
+        # Finding its state has changed that.
+        stateful = StatefulModel(model_of(context)[0], held)
+        _export(context, args, stateful, inputs + stateful.state_inputs())
+
+
+def _export(
+    context: Context, args: ExportArguments, model: DeclaredModel, inputs: tuple[InputSpec, ...]
+) -> list[str]:
+    """Writes the outputs, or else names the tensors that the model carries from call to call."""
     sizes = default_sizes(inputs)
     # The tracer takes a size of 1 for a constant.
     first = {dim: max(2, args.dims.get(dim, usual[0])) for dim, usual in sizes.items()}
@@ -50,7 +61,7 @@ def export(context: Context) -> None:
     state = CarriedState(model, example, results, _feed(inputs, first, seed=1))
     sizes = {dim: _sizes_to_check(model, inputs, first, dim, usual) for dim, usual in sizes.items()}
 
-    program = _trace(model, example, inputs, args.opset)
+    program = trace(model, model.tensors(example), inputs, args.opset)
     _refuse_fixed(program, inputs)
     for dim, size in _sizes_past_guards(program, inputs):
         # Where PyTorch goes on past the trace's limit, it may take a branch that the graph lacks.
@@ -62,10 +73,13 @@ def export(context: Context) -> None:
 
     proto = graph_of(program, args.opset)
     clean_up(proto, inputs, list(results), PREFIX)
-    state.judge(context, proto.graph)
+    if held := state.judge(context, proto.graph):
+        return held
     inline_constants(proto.graph, model.model.state_dict().keys())
     proto = at_opset(proto, args.opset)
     leave_hints(proto, signature)
+    if isinstance(model, StatefulModel):
+        model.feedback.store(proto)
     ExportResults(opset=walk.opset(proto)).report(context)
     signature = signature_of(proto)
     feeds = seeded_samples(signature).feeds + [case.feed for case in edge_cases(proto.graph, signature)]
@@ -76,9 +90,10 @@ def export(context: Context) -> None:
         with contextlib.suppress(ActionError):
             expected[number] = model.run(feed)
     write_expected(context.out, expected)
+    return []
 
 
-def _report_loading(context: Context, notes: LoadingResults) -> None:
+def report_loading(context: Context, notes: LoadingResults) -> None:
     notes.report(context)
     if removed := notes.prefix_removed:
         context.warn(f"the weights fit the model once the prefix '{removed}' is removed from every key")
@@ -135,8 +150,8 @@ def _sizes_to_check(
     )
 
 
-def _trace(
-    model: DeclaredModel, example: Feed, inputs: tuple[InputSpec, ...], opset: int
+def trace(
+    model: torch.nn.Module, example: tuple[torch.Tensor, ...], inputs: tuple[InputSpec, ...], opset: int
 ) -> torch.onnx.ONNXProgram:
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise ActionError(f"opset {opset} does not exist; the newest is {newest}")
@@ -147,7 +162,7 @@ def _trace(
     try:
         return torch.onnx.export(
             model,
-            model.tensors(example),
+            example,
             dynamic_shapes=(dynamic,) if any(dynamic) else None,
             opset_version=max(opset, OLDEST_EXPORTED),
             custom_translation_table=translations(opset),

@@ -26,6 +26,8 @@ from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 from modelbuild_rules.shared.contracts import from_json
 
 _MODEL_FILES = ("model.onnx", "model.onnx.data")
+#: The first that has `Attention`.
+_GENERATORS_OPSET = 23
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -84,12 +86,15 @@ class Onnx(PythonRule):
     """For `transformers` models: a `config.json`, or a folder or target that holds one."""
     weights: Annotated[Dep, Needs("weights")] | None = None
     """A `weights` target. A TorchScript or `.pt2` file holds its own."""
-    inputs: Annotated[list[ModelInput], Field(min_length=1)]
+    task: Literal["generate"] | None = None
+    """`generate` exports one step of a `transformers` model with its caches, and needs no `inputs`."""
+    inputs: Annotated[list[ModelInput], Field(min_length=1)] | None = None
     outputs: Annotated[list[Name], Field(min_length=1)] | None = None
     """Names for the outputs in order, or a choice among those that the model names itself."""
     dims: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
     """A size at which the model runs, for dynamic dimensions. They stay dynamic."""
     opset: Annotated[int, Field(ge=7)] = 20
+    """A generator has at least 23."""
     precision: Literal["fp32", "fp16"] = "fp32"
     """`fp16` halves the weights. Inputs and outputs keep their declared types."""
     keep_fp32: list[Name] = Field(default_factory=list)
@@ -97,6 +102,7 @@ class Onnx(PythonRule):
     check: Check = Field(default_factory=Check)
 
     def steps(self, planning: Planning) -> list[Step]:
+        self._check_task()
         self._check_names()
         if self.keep_fp32 and self.precision != "fp16":
             raise BadAttribute("keep_fp32", '`keep_fp32` is for precision = "fp16"')
@@ -113,10 +119,10 @@ class Onnx(PythonRule):
         args = ExportArguments(
             model=reference,
             args=self.args,
-            inputs=[from_json(DeclaredInput, spec.model_dump()) for spec in self.inputs],
+            inputs=[from_json(DeclaredInput, spec.model_dump()) for spec in self.inputs or ()],
             outputs=self.outputs,
             dims=self.dims,
-            opset=self.opset,
+            opset=max(self.opset, _GENERATORS_OPSET) if self.task else self.opset,
         )
         export = Step(
             "export",
@@ -130,6 +136,8 @@ class Onnx(PythonRule):
             preload=["modelbuild_rules.onnx.warm"],
             publish=False,
         )
+        if self.task:
+            return [*steps, *self._of_generator(export, planning)]
         steps.append(export)
         graphs: dict[str, Input] = {"model": Output("export", _MODEL_FILES)}
         if self.precision == "fp16":
@@ -157,6 +165,41 @@ class Onnx(PythonRule):
         )
         return [*steps, self.check.attach(check, self, planning)]
 
+    def _of_generator(self, export: Step, planning: Planning) -> list[Step]:
+        assert self.config
+        package = "modelbuild_rules.onnx.generation"
+        given = {"config": self.config}
+        companions = Step(
+            "companions", f"{package}.settings:extract", inputs=given, links=["config"], publish=False
+        )
+        check = replace(
+            export,
+            name="check",
+            function=f"{package}.verify:verify",
+            inputs={**export.inputs, "model": Output("export")},
+            forward=["model"],
+        )
+        inputs = {**export.inputs, "companions": Output("companions")}
+        export = replace(export, function=f"{package}.export:export", inputs=inputs)
+        return [companions, export, self.check.attach(check, self, planning)]
+
+    def _check_task(self) -> None:
+        if not self.task:
+            if not self.inputs:
+                raise BadAttribute("inputs", '`inputs` is missing. Only task = "generate" does without.')
+            return
+        if not self.config:
+            raise BadAttribute("task", 'generation is for `transformers` models: add config = ":checkpoint"')
+        for name in ("inputs", "outputs", "dims", "keep_fp32"):
+            if getattr(self, name):
+                raise BadAttribute(name, f'task = "generate" takes no `{name}`')
+        if self.precision != "fp32":
+            raise BadAttribute(
+                "precision", 'a generator is made smaller by `quantize`, with mode = "weights"'
+            )
+        if self.check.max_latency_ms is not None:
+            raise BadAttribute("check.max_latency_ms", "for a generator, set this on its library")
+
     def _sources(self) -> dict[str, Input]:
         if not isinstance(self.model, Source):
             if not self.weights:
@@ -172,11 +215,11 @@ class Onnx(PythonRule):
         return {STORED: self.model}
 
     def _check_names(self) -> None:
-        names = [spec.name for spec in self.inputs]
+        names = [spec.name for spec in self.inputs or ()]
         for attribute, listed in ("inputs", names), ("outputs", names + (self.outputs or [])):
             if repeated := [name for name in listed if listed.count(name) > 1]:
                 raise BadAttribute(attribute, f"'{repeated[0]}' names two of the inputs and outputs")
-        dynamic = {dim for spec in self.inputs for dim in spec.shape if isinstance(dim, str)}
+        dynamic = {dim for spec in self.inputs or () for dim in spec.shape if isinstance(dim, str)}
         for dim in self.dims:
             if dim not in dynamic:
                 raise BadAttribute("dims", f"no input has the dimension '{dim}'. {suggest(dim, dynamic)}")

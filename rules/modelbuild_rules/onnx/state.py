@@ -1,4 +1,4 @@
-"""Finds what a model's `forward` carries from one call to the next. An exported graph would freeze it."""
+"""Finds what a model's `forward` carries from one call to the next, which a graph would freeze."""
 
 import zlib
 from collections.abc import Iterator
@@ -42,20 +42,22 @@ class CarriedState:
             later = [_snapshot(model)] + [second] * (not is_repeatable)
             self._carried = [held for held in first if any(each.get(held) != first[held] for each in later)]
 
-    def judge(self, context: Context, graph: onnx.GraphProto) -> None:
-        """`graph` holds, under their names in the model, just the tensors that its outputs depend on."""
+    def judge(self, context: Context, graph: onnx.GraphProto) -> list[str]:
+        """The tensors that have to be state. `graph` holds just those that its outputs depend on."""
         read = {tensor.name for tensor in graph.initializer}
-        if frozen := [f"the {held.kind} '{held.name}'" for held in self._carried if held.name in read]:
-            raise ActionError(
-                f"forward changes {', '.join(frozen[:8])}, on which its outputs depend. An exported model "
-                "keeps nothing between calls, so it would go on using the present value. Take the state as "
-                "an input and return its new value as an output, or leave it alone in eval mode."
-            )
+        if frozen := [held for held in self._carried if held.name in read]:
+            if parameters := [f"'{held.name}'" for held in frozen if held.kind == "parameter"]:
+                raise ActionError(
+                    f"forward changes the parameter {', '.join(parameters[:8])}, which its outputs read. "
+                    "Only buffers can be state: register it as one, or leave it alone in eval mode."
+                )
+            return [held.name for held in self._carried if held.kind in ("buffer", "tensor")]
         if numbers := [f"'{held.name}'" for held in self._carried if held.kind == "number"]:
             context.warn(
                 f"forward changes {', '.join(numbers[:8])}. If its outputs depend on that, the export is "
                 "wrong after the first calls, since it keeps the present value."
             )
+        return []
 
 
 def _snapshot(model: DeclaredModel) -> dict[_Held, object]:

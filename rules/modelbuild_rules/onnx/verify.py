@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from modelbuild.api import ActionError, Context
+from modelbuild_compiler.feedback import Feedback
 from modelbuild_rules.onnx.expected import read_expected
 from modelbuild_rules.onnx.half import with_rounding
 from modelbuild_rules.shared.checks.divergence import first_drift
@@ -53,9 +54,10 @@ def verify(context: Context) -> None:
 
     @functools.cache
     def source() -> "DeclaredModel":
+        from modelbuild_rules.onnx.stateful import StatefulModel
         from modelbuild_rules.onnx.stored import model_of
 
-        return model_of(context)[0]
+        return StatefulModel.as_in(Feedback.of(model.proto), model_of(context)[0])
 
     def rerun(feeds: Sequence[Feed]) -> list[Feed]:
         from modelbuild_rules.onnx import noise

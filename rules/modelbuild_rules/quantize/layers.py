@@ -11,7 +11,7 @@ from modelbuild_rules.quantize.folding import PRODUCTS, RECURRENT, bias_of, is_p
 from modelbuild_rules.shared.graphs import walk
 
 # Smaller tables, such as those of token types, save nothing and reach every position.
-_SMALLEST_TABLE = 16384
+SMALLEST_TABLE = 16384
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def find_layers(graph: onnx.GraphProto) -> list[Layer]:
         elif node.op_type == "Gather" and not walk.attribute(node, "axis"):
             weight, source = node.input
             shape, axis, bias = shapes.get(weight, []), 1, ""
-            is_layer = len(shape) == 2 and math.prod(shape) >= _SMALLEST_TABLE
+            is_layer = len(shape) == 2 and math.prod(shape) >= SMALLEST_TABLE
         elif node.op_type in PRODUCTS and node.input[1] in shapes:
             source, weight = node.input[:2]
             shape, axis, bias = shapes[weight], output_axis(node), bias_of(node)

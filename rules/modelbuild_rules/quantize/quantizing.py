@@ -1,6 +1,7 @@
 """The steps of `quantize`: one makes the int8 model, the other reads it back and compares it."""
 
 from modelbuild.api import ActionError, Context
+from modelbuild_rules.quantize import weights_only
 from modelbuild_rules.quantize.arithmetic import arithmetic_for
 from modelbuild_rules.quantize.calibration import METHODS
 from modelbuild_rules.quantize.quantizer import Quantizer, Scheme
@@ -22,6 +23,8 @@ _PER_CHANNEL_OPSET = 13
 
 
 def quantize(context: Context) -> None:
+    if weights_only.applies(context):
+        return weights_only.quantize(context)
     args = QuantizeArguments.of(context)
     original = OnnxModel.read(context.input("model"))
     if (opset := walk.opset(original.proto)) < _PER_CHANNEL_OPSET:
@@ -40,6 +43,8 @@ def quantize(context: Context) -> None:
 
 
 def verify(context: Context) -> None:
+    if weights_only.applies(context):
+        return weights_only.verify(context)
     original, model = OnnxModel.read(context.input("model")), OnnxModel.read(context.input("quantized"))
     split = SampleSplit(context, signature_of(original.proto))
     samples = split.judged()

@@ -1,4 +1,4 @@
-"""The `quantize` rule: turns a float ONNX model into an int8 one, and compares the two."""
+"""The `quantize` rule: turns a float ONNX model into one of integers, and compares the two."""
 
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
@@ -14,7 +14,7 @@ from modelbuild_rules.shared.devices.table import find_device
 
 
 class Quantize(PythonRule):
-    """Quantizes an ONNX model to int8."""
+    """Quantizes an ONNX model to int8, or its weights to 4 or 8 bits."""
 
     rule: ClassVar[str] = "quantize"
     provides: ClassVar[str] = "onnx"
@@ -22,8 +22,12 @@ class Quantize(PythonRule):
 
     model: Annotated[Dep, Needs("onnx")]
     """An `onnx` or `onnx_file` target in float32."""
-    mode: Literal["static", "dynamic", "auto"] | None = None
+    mode: Literal["static", "dynamic", "auto", "weights"] | None = None
     """By default `static` with `calibration`, else `dynamic`. `auto` searches until `check` holds."""
+    bits: Literal[4, 8] | None = None
+    """For `weights`: 4 by default. With `auto`, layers have 8 as far as `check.max_bytes` has room."""
+    group: Literal[8, 16, 32, 64, 128, 256] | None = None
+    """For `weights`: how many weights along a sum share a scale. The default is 32."""
     calibration: Annotated[Dep, Needs("dataset")] | None = None
     """Typical inputs, from which `static` takes the range of each activation."""
     method: Literal["minmax", "percentile", "mse"] | None = None
@@ -38,7 +42,10 @@ class Quantize(PythonRule):
     """What the result must satisfy when it is compared with `model`."""
 
     def steps(self, planning: Planning) -> list[Step]:
-        mode = self.mode or ("static" if self.calibration else "dynamic")
+        in_groups = bool(self.bits or self.group or self.mode == "weights")
+        mode = self.mode or ("weights" if in_groups else "static" if self.calibration else "dynamic")
+        if in_groups:
+            self._check_groups(mode)
         if mode == "static" and not self.calibration:
             raise BadAttribute(
                 "mode",
@@ -51,7 +58,13 @@ class Quantize(PythonRule):
             raise BadAttribute("method", "`method` is for static quantization, with `calibration`")
         device = find_device(self.device, planning) if self.device is not None else None
         args = QuantizeArguments(
-            mode=mode, method=self.method, per_channel=self.per_channel, exclude=self.exclude, device=device
+            mode=mode,
+            method=self.method,
+            per_channel=self.per_channel,
+            exclude=self.exclude,
+            device=device,
+            bits=self.bits,
+            group=self.group,
         )
         plain = Step(
             "quantize",
@@ -60,7 +73,11 @@ class Quantize(PythonRule):
             inputs=inputs,
             # LLVM says which instructions a device has.
             tools=(*ONNX_TOOLS, "apache-tvm") if device else ONNX_TOOLS,
-            code=("modelbuild.runtime",) if device else (),
+            code=(
+                "modelbuild.runtime",
+                "modelbuild_compiler.feedback",
+                "modelbuild_compiler.frontend.grouped",
+            ),
             machine=code_probes(device) if device else {},
             preload=ONNX_PRELOAD,
         )
@@ -73,5 +90,16 @@ class Quantize(PythonRule):
         )
         # A search that read a clock would not be deterministic.
         steering = self.check.model_copy(update={"max_latency_ms": None})
-        first = steering.attach(plain, self, planning) if mode == "auto" else plain
-        return [first, self.check.attach(check, self, planning)]
+        first = steering.attach(plain, self, planning, language=True) if mode == "auto" else plain
+        return [first, self.check.attach(check, self, planning, language=mode in ("weights", "auto"))]
+
+    def _check_groups(self, mode: str) -> None:
+        if mode not in ("weights", "auto"):
+            raise BadAttribute("mode", '`bits` and `group` are for mode = "weights" or "auto"')
+        if mode == "auto" and self.bits == 8:
+            raise BadAttribute(
+                "bits", 'mode = "auto" chooses between 4 and 8 bits; for 8 alone, use "weights"'
+            )
+        for name in ("method", "per_channel"):
+            if getattr(self, name) is not None:
+                raise BadAttribute(name, f"`{name}` is for int8 models, not for weights in groups")

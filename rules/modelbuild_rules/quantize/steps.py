@@ -12,11 +12,13 @@ from modelbuild_rules.shared.contracts import Results
 class QuantizeArguments(CheckArguments):
     """For both steps. The first has a `check` only when that steers its search."""
 
-    mode: Literal["static", "dynamic", "auto"]
+    mode: Literal["static", "dynamic", "auto", "weights"]
     method: str | None = None
     per_channel: bool | None = None
     exclude: list[str]
     device: Device | None = None
+    bits: int | None = None
+    group: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,3 +38,25 @@ class QuantizeResults(Results):
     int8_layers: int
     float_layers: list[str]
     size_ratio: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsResults(Results):
+    mode: str
+    bits: int
+    group: int
+    int4_layers: int
+    int8_layers: int
+    kept_at_8_bits: list[str] | None
+    float_layers: list[str]
+    size_ratio: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageResults(Results):
+    tokens: int
+    perplexity: float
+    reference_perplexity: float
+    perplexity_rise: float
+    divergence: float
+    top_agreement: float

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +10,19 @@ import onnx
 
 from modelbuild.api import ActionError, Context, MachineError
 from modelbuild.runtime.api import HOST, Device, Manifest, read_manifest
+from modelbuild_compiler.feedback import Feedback
 from modelbuild_compiler.frontend.parameters import SplitModel, split_model
 from modelbuild_rules.shared.checks.divergence import first_divergence
 from modelbuild_rules.shared.checks.edge_cases import Answered, answered, edge_cases, is_answer
+from modelbuild_rules.shared.checks.grouped import grouped_products
 from modelbuild_rules.shared.checks.judge import judge, judge_edge_case, judge_latency, judge_size
-from modelbuild_rules.shared.checks.noise import rerun_of
+from modelbuild_rules.shared.checks.noise import rerun_of, with_disturbed_sums
 from modelbuild_rules.shared.checks.reference import Reference
-from modelbuild_rules.shared.checks.samples import Feed, Samples, samples_for, seeded_samples
+from modelbuild_rules.shared.checks.samples import Feed, Samples, as_seeded, samples_for, seeded_samples
 from modelbuild_rules.shared.checks.signature import Signature, signature_of
 from modelbuild_rules.shared.checks.sizes import size_cases
 from modelbuild_rules.shared.checks.tolerance import TO_INT8, Tolerance, tolerance_for
-from modelbuild_rules.shared.checks.verdict import Comparison
+from modelbuild_rules.shared.checks.verdict import Comparison, assess
 from modelbuild_rules.shared.devices import probes
 from modelbuild_rules.shared.graphs.files import MODEL, OnnxModel
 from modelbuild_rules.shared.libraries import golden
@@ -34,6 +36,7 @@ from modelbuild_rules.tvm_library.execution import (
     sibling_of,
     unrunnable,
 )
+from modelbuild_rules.tvm_library.sequences import calls_for
 from modelbuild_rules.tvm_library.steps import RunArguments, RunResults
 
 #: How far a self-test's outputs may be from the golden ones. A device's own libm moves the last bits.
@@ -46,9 +49,12 @@ def check(context: Context) -> None:
     judge_size(context, sum((library / name).stat().st_size for name in manifest.weighed_files))
 
     model = OnnxModel.read(context.input("model"), unedited=True)
+    if manifest.stateful:
+        model = model.spilled(context.scratch / "model")
+        return _check_sequence(context, library, manifest, model)
     signature = signature_of(model.proto).bind(args.dims)
     samples = samples_for(context, signature)
-    reference = Reference(model)
+    reference = Reference(model, folded=bool(grouped_products(model.proto.graph)))
     sized = list(_at_other_sizes(context, reference, signature, samples))
     expected = reference.run(samples.feeds)
     golden_feed, golden_reference = _golden_sample(reference, signature, samples, expected)
@@ -83,6 +89,42 @@ def check(context: Context) -> None:
     terms = _terms(tolerance, is_stand_in, seeded=samples.seeded or golden_feed is not samples.feeds[0])
     outputs = golden_reference if is_stand_in else golden_outputs
     golden.write_golden(context.out, manifest, golden_feed, outputs, terms)
+
+
+def _check_sequence(context: Context, library: Path, manifest: Manifest, model: OnnxModel) -> None:
+    """Each side keeps its own state from call to call, so an error in it shows in those that follow."""
+    args = RunArguments.of(context)
+    feedback = Feedback.of(model.proto).with_state(args.state or {})
+    feedback.store(model.proto)
+    runner, stand_in = _runner(context, manifest, args.board)
+    calls = calls_for(context, model, feedback, manifest, args.dims, runner.name == NATIVE.name)
+    expected, start = calls.run(model), len(calls.own)
+    tolerance = tolerance_for(model, calls.samples, expected[start:], lambda graph: calls.run(graph)[start:])
+    if stand_in:
+        with compiler_errors():
+            parts = split_model(model.folder / MODEL)
+            feedback.store(parts.graph)
+            library = _rebuilt(context, manifest, parts, stand_in)
+    actual, noisy = runner.run(library, calls.feeds), cache(lambda: calls.run(with_disturbed_sums(model)))
+
+    def compared(samples: Samples, part: slice) -> Comparison:
+        sides = ("ONNX Runtime", "TVM")
+        return Comparison(sides, samples, expected[part], actual[part], tolerance, lambda _: noisy()[part])
+
+    judge(context, compared(calls.samples, slice(start, None)))
+    if start and (
+        problems := assess(compared(as_seeded(calls.own), slice(start)), args.check.bounds(), None).problems
+    ):
+        raise ActionError(
+            "\n  ".join([f"TVM does not match ONNX Runtime in {start} seeded calls in a row:", *problems])
+        )
+    verified = "no" if stand_in else runner.name
+    RunResults(verified=verified, calls_checked=len(calls.feeds), tokens_checked=calls.tokens).report(context)
+    if runner is NATIVE and not stand_in:
+        # A generator spends its time on single tokens.
+        speed.compare(context, library, model, calls.feeds[int(bool(calls.tokens))], (feedback, calls.sizes))
+    terms = _terms(tolerance, bool(stand_in), seeded=True)
+    golden.write_golden(context.out, manifest, calls.feeds[0], (expected if stand_in else actual)[0], terms)
 
 
 def time_library(context: Context) -> None:

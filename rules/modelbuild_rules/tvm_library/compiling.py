@@ -13,10 +13,12 @@ from modelbuild.api import ActionError, Context
 from modelbuild.runtime.api import STATIC_FILE, Device, Dimension, Manifest, Tensor, without_torch
 from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
+from modelbuild_compiler.feedback import Feedback
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.contracts import Count
 from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
 from modelbuild_rules.shared.graphs.files import MODEL
+from modelbuild_rules.shared.graphs.generators import stored_files
 from modelbuild_rules.shared.libraries.parts import (
     GRAPH_FILE,
     compiler_errors,
@@ -57,6 +59,9 @@ class Recipe:
             linking.link_for_tvm(compiled.code, self.device, library)
         else:
             linking.link_library(compiled.code, self.device, folder, static=static)
+        files = stored_files(graph)
+        for name, text in files.items():
+            (folder / name).write_text(text, "utf-8")
         manifest = Manifest(
             device=self.device,
             inputs=_tensors(compiled.inputs),
@@ -74,6 +79,9 @@ class Recipe:
             link=self.link,
             arena_bytes=None if on_gpu else compiled.code.arena_bytes,
             dims=tuple(Dimension(name, **asdict(sizes)) for name, sizes in compiled.dims.items()),
+            stateful=not on_gpu and compiled.code.plan.keeps_state,
+            context=compiled.context or None,
+            tokenizer_files=tuple(files),
         )
         manifest.write(folder)
         return manifest, compiled.warnings
@@ -85,7 +93,10 @@ def compile_library(context: Context) -> None:
     schedules, about_schedules = given_schedules(context, device)
     recipe = Recipe(device, args.dims, schedules, args.symbol, args.link)
     graph, embedded = _graph_and_embedded(context, args)
-    warn_of_unused_dims(context, graph, args.dims)
+    with compiler_errors():
+        feedback = Feedback.of(graph).with_state(args.state or {})
+        feedback.store(graph)
+        warn_of_unused_dims(context, graph, feedback.dims(args.dims))
     manifest, warnings = recipe.build(graph, embedded, context.out)
     for warning in about_schedules + warnings:
         context.warn(warning)

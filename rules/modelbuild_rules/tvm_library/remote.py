@@ -28,6 +28,11 @@ class RemoteModel:
     """Tuples cannot cross the connection, so calls leave their results in the board's virtual machine."""
 
     def __init__(self, session: Any, library: Path, manifest: Manifest) -> None:
+        if manifest.stateful:
+            raise ActionError(
+                "a library with state cannot run over `rpc`, since TVM's virtual machine keeps none. "
+                "Remove the address to check it under emulation, and run a bundle's self-test on the board."
+            )
         self._manifest = manifest
         self._device = session.cuda() if manifest.device.cuda else session.cpu()
         self._library = board.load(session, library / manifest.library_file, manifest.device)

@@ -61,6 +61,8 @@ class TvmLibrary(PythonRule):
     """A built-in device or a `[device.NAME]` table. A list makes one target for each."""
     dims: dict[str, Dim] = Field(default_factory=dict)
     """The size of each dynamic dimension, or a table with its range."""
+    state: dict[str, str] = Field(default_factory=dict)
+    """For each input that the library feeds itself, the output that feeds it in the next call."""
     schedules: Annotated[Dep | Source, Needs("schedules", or_path=True)] | None = None
     """A `tvm_tune` target, or a file from `modelbuild schedules export`."""
     params: Literal["embedded", "separate"] | None = None
@@ -110,6 +112,7 @@ class TvmLibrary(PythonRule):
                     params=self.params,
                     symbol=self.symbol,
                     link=self.link,
+                    state=self.state or None,
                 ).json(),
                 inputs=source | schedules,
                 machine=code_probes(device),
@@ -122,7 +125,9 @@ class TvmLibrary(PythonRule):
 
         library = {"library": Output("compile"), **parameters}
         on_device = partial(_step, resources=equipment(device, board))
-        run = RunArguments(device=device, dims=resolved_dims(self.dims), board=board)
+        run = RunArguments(
+            device=device, dims=resolved_dims(self.dims), board=board, state=self.state or None
+        )
         check = on_device(
             "check",
             "modelbuild_rules.tvm_library.checking:check",

@@ -8,12 +8,17 @@ from pathlib import Path
 import onnxruntime
 
 from modelbuild.api import Context
+from modelbuild.runtime import Model
 from modelbuild.runtime.api import processor, read_manifest
-from modelbuild_rules.shared.checks.reference import open_session
+from modelbuild_compiler.feedback import Feedback
 from modelbuild_rules.shared.checks.samples import Feed
+from modelbuild_rules.shared.checks.stateful import StatefulReference, opener_with
 from modelbuild_rules.shared.graphs.files import OnnxModel
 from modelbuild_rules.shared.libraries.loading import load_here
 from modelbuild_rules.tvm_library.steps import SpeedResults
+
+#: A graph's state, and the sizes of its dimensions.
+Carrying = tuple[Feedback, dict[str, int]]
 
 #: How many times slower than ONNX Runtime a library may be without a warning.
 _SLOW_FOR_HOST = 3
@@ -32,17 +37,30 @@ def latency_ms(library: Path, feed: Feed, board: str | None) -> float:
             remote(feed)
             return _median_ms(remote.seconds)
     model = load_here(library, threads=min(read_manifest(library).device.cores, processor.cores()))
+    _afresh(model, feed)
+    return _median_ms(lambda: _seconds(time.perf_counter, lambda: _afresh(model, feed)))
+
+
+def _afresh(model: Model, feed: Feed) -> None:
+    """A generator's context would fill."""
+    model.reset()
     model(**feed)
-    return _median_ms(lambda: _seconds(time.perf_counter, lambda: model(**feed)))
 
 
-def compare(context: Context, library: Path, model: OnnxModel, feed: Feed) -> None:
+def compare(
+    context: Context, library: Path, model: OnnxModel, feed: Feed, carried: Carrying | None = None
+) -> None:
     """Each side runs on the calling thread and is charged its CPU time, which other jobs hardly change."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session, ours = open_session(model, options), load_here(library, threads=1)
-    theirs_ms = _best_ms(lambda: session.run(None, feed))
-    ours_ms = _best_ms(lambda: ours(**feed))
+    opened = opener_with(options)
+    ours = load_here(library, threads=1)
+    if carried:
+        reference = StatefulReference(model, *carried, opener=opened)
+        theirs_ms, ours_ms = _best_ms(lambda: reference.run([feed])), _best_ms(lambda: _afresh(ours, feed))
+    else:
+        theirs = opened(model)
+        theirs_ms, ours_ms = _best_ms(lambda: theirs(feed)), _best_ms(lambda: ours(**feed))
     ratio = ours_ms / theirs_ms
     SpeedResults(
         one_core_ms=float(f"{ours_ms:.3g}"),

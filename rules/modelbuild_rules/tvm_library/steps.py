@@ -16,6 +16,7 @@ class CompileArguments(Arguments):
     params: Literal["embedded", "separate"] | None = None
     symbol: str
     link: Literal["shared", "static"]
+    state: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class RunArguments(CheckArguments):
     dims: Dims
     #: The device's `rpc` address.
     board: str | None = None
+    state: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,9 @@ class RunResults(Results):
     verified: str
     #: For each ranged dimension, the sizes of the seeded samples.
     sizes_checked: dict[str, list[int]] | None = None
+    #: With state: how many calls were made in a row, and for a generator how many tokens they held.
+    calls_checked: int | None = None
+    tokens_checked: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,8 +84,11 @@ def test_float64_keeps_its_digits_or_is_refused_by_name(built):
 
 
 @pytest.mark.parametrize("how", ["assigned", "in_place"])
-def test_a_buffer_that_changes_is_named_long_before_it_shows(built, how):
-    assert "forward changes the buffer 'seen'" in built.error(how)
+def test_a_buffer_that_changes_is_state_long_before_it_shows(built, how):
+    feed = {"x": normal(2, 3, 4), "state.seen": np.array(1000, "float32")}
+    first, later = (built.infer(how, **feed, state_started=[started]) for started in (False, True))
+    assert (first["next_state.seen"], later["next_state.seen"]) == (1, 1001)
+    np.testing.assert_allclose(later["output"], 2 * first["output"])
 
 
 def test_a_counter_warns_and_a_cache_does_not(built):

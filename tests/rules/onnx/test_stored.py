@@ -110,6 +110,13 @@ def test_an_exported_program_keeps_its_constants_and_the_names_of_its_outputs(bu
     np.testing.assert_allclose(built.infer("exported", image=image)["features"], expected, atol=1e-5)
 
 
+def test_a_buffer_that_changes_is_state(built):
+    image, state = normal(2, 2, 6, 6), {"state.seen": np.float32([4]), "state_started": [True]}
+    results = built.infer("counting", image=image, **state)
+    np.testing.assert_allclose(results["output"], 5 * image)
+    assert results["next_state.seen"] == 5
+
+
 @pytest.mark.parametrize("name", ["traced", "scripted", "exported"])
 def test_weights_and_nodes_are_named_after_the_stored_modules(built, name):
     graph = built.graph(name)
@@ -123,7 +130,6 @@ def test_weights_and_nodes_are_named_after_the_stored_modules(built, name):
         ("fixed", "as float32[2, 2, 6, 6], and not as float32[any, 2, 6, 6]"),
         ("state", "Make it a `checkpoint`"),
         ("training", "in training mode"),
-        ("counting", "the buffer 'seen'"),
     ],
 )
 def test_a_file_that_cannot_give_its_function_says_why(built, name, phrase):

@@ -17,6 +17,9 @@
 #if MB_SEPARATE
 #include "safetensors.h"
 #endif
+#if MB_GENERATES
+#include "sampling.h"
+#endif
 
 enum { MB_MOST_THREADS = 4096 };
 
@@ -24,7 +27,7 @@ struct MB_NAME(model) {
   mb_pool pool;
   /* The process that is running it, or 0. A flag would stay set in a child that was forked during a run. */
   atomic_uint user;
-  void *own_arena, *prepared;
+  void *own_arena, *prepared, *kept;
   const void *mapped;
   size_t mapped_bytes;
   const void *bases[MB_BASES];
@@ -32,7 +35,48 @@ struct MB_NAME(model) {
   int64_t sizes[MB_SYMBOLS + 1];
   /* The shapes of the inputs and the outputs, one after another, if any varies. */
   int64_t extents[MB_EXTENTS + 1];
+#if MB_GENERATES
+  mb_sequence sequence;
+#endif
 };
+
+/* Returns whether the calling thread now has the instance to itself, until `mb_leave`. */
+static int mb_enter(MB_NAME(model) * model) {
+  unsigned process = mb_process();
+  return atomic_exchange(&model->user, process) != process;
+}
+
+static int mb_leave(MB_NAME(model) * model, int code) {
+  atomic_store(&model->user, 0);
+  return code;
+}
+
+static int mb_perform(MB_NAME(model) * model, const mb_entry *entry) {
+  mb_pool_start(&model->pool, mb_process());
+  return mb_execute(entry, model->bases, &model->pool.team) ? 0 : MB_CODE(ERROR_CAPACITY);
+}
+
+#if MB_GENERATES
+#include "generate.h"
+#else
+static int mb_call_once(MB_NAME(model) * model) {
+  int code = mb_perform(model, &mb_run_entry);
+  if (MB_STATEFUL && !code) {
+    const void *before = model->bases[MB_KEPT];
+    model->bases[MB_KEPT] = model->bases[MB_NEXT], model->bases[MB_NEXT] = before;
+  }
+  return code;
+}
+#endif
+
+#if MB_STATEFUL
+MB_PUBLIC int MB_NAME(reset)(MB_NAME(model) * model) {
+  if (!model) return MB_CODE(ERROR_NULL);
+  if (!mb_enter(model)) return MB_CODE(ERROR_BUSY);
+  memset((void *)model->bases[MB_KEPT], 0, MB_KEPT_BYTES);
+  return mb_leave(model, 0);
+}
+#endif
 
 static const int64_t *mb_shape(const MB_NAME(model) * model, int tensor) {
   if (!MB_SYMBOLS) return mb_tensors[tensor].shape;
@@ -83,9 +127,16 @@ static int mb_start(MB_NAME(model) * model, const MB_NAME(options) * options) {
   for (int dim = 0; dim < MB_CODE(NUM_DIMS); dim++) model->sizes[dim] = -1;
   if (mb_has_sizes(model)) mb_shapes(model->sizes, 0, model->extents);
   model->bases[MB_ARENA] = arena = mb_aligned(arena, MB_LINE);
+  if (MB_STATEFUL || MB_GENERATES) {
+    /* State has two copies. After a generator's caches comes its source. */
+    size_t second = MB_STATEFUL ? MB_KEPT_BYTES : mb_tensors[0].bytes;
+    if (!(model->kept = calloc(1, MB_KEPT_BYTES + second + MB_LINE))) return MB_CODE(ERROR_MEMORY);
+    model->bases[MB_KEPT] = mb_aligned(model->kept, MB_LINE);
+    model->bases[MB_NEXT] = (const char *)model->bases[MB_KEPT] + MB_KEPT_BYTES;
+  }
 
-  int threads = !mb_run_entry.parallel ? 1 : options->threads ? options->threads : mb_usable_cores();
-  if (!mb_pool_open(&model->pool, threads, (char *)arena + mb_run_entry.arena_bytes)) return MB_CODE(ERROR_MEMORY);
+  int threads = !MB_PARALLEL ? 1 : options->threads ? options->threads : mb_usable_cores();
+  if (!mb_pool_open(&model->pool, threads, (char *)arena + MB_BUFFER_BYTES)) return MB_CODE(ERROR_MEMORY);
   if (!mb_pool_start(&model->pool, mb_process()) && options->threads) return MB_CODE(ERROR_THREADS);
 #if MB_SEPARATE
   return mb_load(model, options);
@@ -100,6 +151,7 @@ MB_PUBLIC void MB_NAME(close)(MB_NAME(model) * model) {
 #if MB_SEPARATE
   if (model->mapped) mb_unmap(model->mapped, model->mapped_bytes);
 #endif
+  free(model->kept);
   free(model->prepared);
   free(model->own_arena);
   free(model);
@@ -143,31 +195,23 @@ static int mb_check_buffers(MB_NAME(model) * model, const void *const *buffers) 
 
 MB_PUBLIC int MB_NAME(run)(MB_NAME(model) * model, const void *const *inputs, void *const *outputs) {
   if (!model || !outputs || (!inputs && MB_CODE(NUM_INPUTS) > 0)) return MB_CODE(ERROR_NULL);
-  unsigned process = mb_process();
-  if (atomic_exchange(&model->user, process) == process) return MB_CODE(ERROR_BUSY);
+  if (!mb_enter(model)) return MB_CODE(ERROR_BUSY);
   for (int i = 0; i < MB_CODE(NUM_INPUTS); i++) model->bases[MB_INPUTS + i] = inputs[i];
   for (int i = 0; i < MB_CODE(NUM_OUTPUTS); i++) model->bases[MB_OUTPUTS + i] = outputs[i];
   int code = mb_check_buffers(model, model->bases + MB_INPUTS);
-  if (!code) {
-    mb_pool_start(&model->pool, process);
-    if (mb_execute(&mb_run_entry, model->bases, &model->pool.team)) mb_shapes(model->sizes, 1, model->extents);
-    else code = MB_CODE(ERROR_CAPACITY);
-  }
-  atomic_store(&model->user, 0);
-  return code;
+  if (!code && !(code = mb_call_once(model))) mb_shapes(model->sizes, 1, model->extents);
+  return mb_leave(model, code);
 }
 
 MB_PUBLIC int MB_NAME(set_dim)(MB_NAME(model) * model, int dim, int64_t size) {
   if (!model) return MB_CODE(ERROR_NULL);
   if (dim < 0 || dim >= MB_CODE(NUM_DIMS)) return MB_CODE(ERROR_DIM);
-  unsigned process = mb_process();
-  if (atomic_exchange(&model->user, process) == process) return MB_CODE(ERROR_BUSY);
+  if (!mb_enter(model)) return MB_CODE(ERROR_BUSY);
   /* A size that is refused unsets the last, or a caller who missed the error would run with that. */
   int code = mb_is_in(&mb_ranges[dim], size) ? 0 : MB_CODE(ERROR_DIM);
   model->sizes[dim] = code ? -1 : size;
   if (mb_has_sizes(model)) mb_shapes(model->sizes, 0, model->extents);
-  atomic_store(&model->user, 0);
-  return code;
+  return mb_leave(model, code);
 }
 
 MB_PUBLIC const int64_t *MB_NAME(output_shape)(const MB_NAME(model) * model, int position) {
@@ -203,6 +247,10 @@ MB_PUBLIC const char *MB_NAME(error)(int code) {
   case MB_CODE(ERROR_DIM): return "a dimension is unknown, has not been set, or has a size outside its range";
   case MB_CODE(ERROR_CAPACITY):
     return "a result has more elements than the max in `dims` allows, or too few for the next operator";
+#if MB_GENERATES
+  case MB_CODE(ERROR_CONTEXT): return "the context is full: the tokens would be more than `context` in `dims`";
+  case MB_CODE(ERROR_REQUEST): return "the prompt is empty, a token is outside the vocabulary, or a setting is out of range";
+#endif
   default: return "this is not one of the model's error codes";
   }
 }

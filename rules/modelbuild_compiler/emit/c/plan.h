@@ -50,7 +50,6 @@ typedef struct {
   size_t length;
   const mb_place *places;
   size_t arena_bytes;
-  int parallel;
 } mb_entry;
 
 /* A tensor of params.safetensors. Its name and dtype are spelled as in that file's header. */

@@ -60,6 +60,7 @@ def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
         seconds=args.seconds,
         input=args.input and str(args.input.absolute()),
         dims=(compiling if is_library else target.attributes).get("dims", {}),
+        state=list(compiling.get("state", ())),
         sizes=dict(map(_size, args.dim)),
     )
     function = "modelbuild_rules.cli.bench.runtimes:compare"
@@ -75,7 +76,7 @@ def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
 
     while model.rule == "quantize":
         model = _model_of(model, session)
-    if args.no_pytorch or model.rule != "onnx":
+    if args.no_pytorch or model.rule != "onnx" or model.attributes.get("task"):
         return step
     # PyTorch's model is constructed just as its export constructs it.
     export = next(plan for plan in model.steps if plan["name"] == "export")

@@ -1,11 +1,14 @@
 """The inputs that `modelbuild bench` times: a seeded one at some sizes, a file's first, or a dataset's."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from modelbuild.api import ActionError, Context, suggest
+from modelbuild_compiler.dims import SizeRange
+from modelbuild_compiler.feedback import PAST, Feedback
 from modelbuild_rules.cli.bench.steps import BenchArguments
-from modelbuild_rules.shared.checks import ragged
+from modelbuild_rules.shared.checks import ragged, texts
 from modelbuild_rules.shared.checks.samples import (
     Feed,
     dataset_samples,
@@ -18,12 +21,25 @@ from modelbuild_rules.shared.checks.signature import Signature, describe_range, 
 from modelbuild_rules.shared.graphs.files import OnnxModel
 
 _MOST_SAMPLES = 256
+#: A generator is timed on this many tokens, one in each call, with its source encoded beforehand.
+_TOKENS = 32
 
 
 def feeds_to_time(context: Context) -> tuple[list[Feed], dict[str, int]]:
     """Also the sizes that ONNX Runtime may take for fixed, since the library does."""
     options = BenchArguments.of(context).bench
-    declared = signature_of(OnnxModel.read(context.input("model")).proto)
+    proto = OnnxModel.read(context.input("model")).proto
+    declared = signature_of(proto)
+    if generation := Feedback.of(proto).generation:
+        if options.sizes or options.input or context.has_input("data"):
+            raise ActionError(
+                "a generator is timed on seeded tokens, so it takes no --dim, --input or --data"
+            )
+        context_size = generation.dims(options.dims if context.has_input("library") else {})[PAST]
+        assert isinstance(context_size, SizeRange)
+        text = texts.seeded_text(generation, declared.inputs[0], min(_TOKENS, context_size.max))
+        return texts.calls(text, generation, range(1, text.tokens.size + 1)), {}
+    declared = replace(declared, state=declared.state | set(options.state))
     signature = declared.bind(options.dims)
     _refuse_unfit(options.sizes, declared, signature, options.dims if context.has_input("library") else {})
     signature = declared.bind({**options.dims, **options.sizes})

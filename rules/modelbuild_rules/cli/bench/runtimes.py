@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def compare(context: Context) -> None:
     (prepared,) = isolated([partial(_prepare, context)], 3600)
     if isinstance(prepared, Failure):
         raise UsageError(prepared.reason)
-    feeds, dims, onnx_bytes = prepared
+    feeds, dims, onnx_bytes, generates = prepared
 
     loaders: dict[str, Loader] = {}
     sizes = {"onnxruntime": onnx_bytes}
@@ -40,7 +41,7 @@ def compare(context: Context) -> None:
         loaders["modelbuild"] = partial(_library, context.input("library"), feeds, threads)
         weighed = manifest.weighed_files
         sizes["modelbuild"] = sum((context.input("library") / name).stat().st_size for name in weighed)
-    loaders["onnxruntime"] = partial(_onnx_runtime, context.input("model"), feeds, dims, threads)
+    loaders["onnxruntime"] = partial(_onnx_runtime, context.input("model"), feeds, dims, threads, generates)
     if context.has_input("weights"):
         loaders["pytorch"] = partial(_pytorch, context, feeds, threads)
         sizes["pytorch"] = (context.input("weights") / "weights.safetensors").stat().st_size
@@ -52,7 +53,7 @@ def compare(context: Context) -> None:
     BenchResults(
         threads=threads,
         inputs={name: list(array.shape) for name, array in median.items()},
-        inferences=len(feeds) if context.has_input("data") else None,
+        inferences=len(feeds) if context.has_input("data") or generates else None,
         runtimes=runtimes,
     ).report(context)
 
@@ -71,12 +72,14 @@ def _figures(timing: Timing, baseline: Timing, size: int, inferences: int) -> Ru
     )
 
 
-def _prepare(context: Context) -> tuple[list[Feed], dict[str, int], int]:
-    """The feeds, the dynamic dimensions that have one size, and the ONNX model's bytes."""
+def _prepare(context: Context) -> tuple[list[Feed], dict[str, int], int, bool]:
+    """The feeds, the dimensions that have one size, the ONNX model's bytes, and whether it generates."""
+    from modelbuild_compiler.feedback import Feedback
     from modelbuild_rules.cli.bench.feeds import feeds_to_time
-    from modelbuild_rules.shared.graphs.files import size_on_disk
+    from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
 
-    return *feeds_to_time(context), size_on_disk(context.input("model"))
+    generates = bool(Feedback.of(OnnxModel.read(context.input("model")).proto).generation)
+    return *feeds_to_time(context), size_on_disk(context.input("model")), generates
 
 
 def _in_turn(calls: list[Callable[[], object]]) -> Callable[[], object]:
@@ -91,11 +94,12 @@ def _library(folder: Path, feeds: list[Feed], threads: int) -> Callable[[], obje
     from modelbuild_rules.shared.libraries.loading import load_here
 
     model = load_here(folder, threads)
-    return _in_turn([partial(model, **feed) for feed in feeds])
+    calls: list[Callable[[], object]] = [model.reset] * bool(read_manifest(folder).context)
+    return _in_turn(calls + [partial(model, *(feed[name] for name in model.input_names)) for feed in feeds])
 
 
 def _onnx_runtime(
-    folder: Path, feeds: list[Feed], dims: dict[str, int], threads: int
+    folder: Path, feeds: list[Feed], dims: dict[str, int], threads: int, generates: bool
 ) -> Callable[[], object]:
     """With all its optimizations, and the same knowledge of shapes as a library has."""
     import onnxruntime
@@ -105,8 +109,19 @@ def _onnx_runtime(
     options.intra_op_num_threads = threads
     for name, size in dims.items():
         options.add_free_dimension_override_by_name(name, size)
+    if generates:
+        return _generating(folder, feeds, options)
     session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
     return _in_turn([partial(session.run, None, feed) for feed in feeds])
+
+
+def _generating(folder: Path, feeds: list[Feed], options: Any) -> Callable[[], object]:
+    from modelbuild_compiler.feedback import Feedback
+    from modelbuild_rules.shared.checks.stateful import StatefulReference, opener_with
+    from modelbuild_rules.shared.graphs.files import OnnxModel
+
+    model = OnnxModel.read(folder, unedited=True)
+    return partial(StatefulReference(model, Feedback.of(model.proto), opener=opener_with(options)).run, feeds)
 
 
 def _pytorch(context: Context, feeds: list[Feed], threads: int) -> Callable[[], object]:

@@ -14,6 +14,7 @@ class BenchOptions:
     input: str | None = None
     #: The target's own, and the sizes that `--dim` gives.
     dims: Dims
+    state: list[str]
     sizes: dict[str, int]
 
 

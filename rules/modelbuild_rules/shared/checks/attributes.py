@@ -60,8 +60,14 @@ class Check(Attributes):
     """The largest size of the artifact, such as "70 KB"."""
     max_latency_ms: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The longest median time of one inference."""
+    max_perplexity_rise: Bound | None = None
+    """For a quantized generator: how far its perplexity may rise. 0.05 is 5%."""
+    max_divergence: Bound | None = None
+    """For a quantized generator: the mean Kullback-Leibler divergence from the float model, in nats."""
+    min_top_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
+    """For a quantized generator: how often its likeliest token must be the float model's."""
 
-    def attach(self, step: Step, rule: PythonRule, planning: Planning) -> Step:
+    def attach(self, step: Step, rule: PythonRule, planning: Planning, *, language: bool = False) -> Step:
         """`step` with what `samples_for` and `judge` read: its limits, the data and the metric."""
         if self.max_accuracy_drop is not None and self.metric is None:
             if self.data is None:
@@ -75,6 +81,10 @@ class Check(Attributes):
             n: value for n, value in vars(self).items() if isinstance(value, int | float)
         }
         limits = Limits(**bounds, metric=self.metric.text if self.metric else None)
+        if limits.of_language and not language:
+            raise BadAttribute(
+                f"check.{limits.of_language[0]}", 'this is for `quantize` with mode = "weights"'
+            )
         data: Mapping[str, Input] = {"check.data": self.data} if self.data else {}
         step = replace(
             step,

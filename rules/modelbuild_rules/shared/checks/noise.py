@@ -29,10 +29,10 @@ _EPSILONS: dict[int, float] = {onnx.TensorProto.FLOAT: 2.0**-23, onnx.TensorProt
 
 
 def rerun_of(model: OnnxModel) -> Rerun:
-    return lambda feeds: Reference(_with_disturbed_sums(model), repeatable=True).run(feeds)
+    return lambda feeds: Reference(with_disturbed_sums(model), repeatable=True).run(feeds)
 
 
-def _with_disturbed_sums(model: OnnxModel) -> OnnxModel:
+def with_disturbed_sums(model: OnnxModel) -> OnnxModel:
     model = model.copy()
     graph, types = model.proto.graph, infer_values(model.proto)
     names = walk.Names(graph)

@@ -28,10 +28,16 @@ class Reference:
     """A model that is ready to run. With `values`, it returns those in place of its outputs.
 
     Threads change the order of sums. So a `repeatable` one gives each feed one thread, and runs several.
+    A `folded` one computes what depends only on weights once, which is worth it for many small calls.
     """
 
     def __init__(
-        self, model: OnnxModel, values: Sequence[str] | None = None, *, repeatable: bool = False
+        self,
+        model: OnnxModel,
+        values: Sequence[str] | None = None,
+        *,
+        repeatable: bool = False,
+        folded: bool = False,
     ) -> None:
         if values is not None:
             model = model.copy()
@@ -40,11 +46,14 @@ class Reference:
             walk.prune(model.proto.graph)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if folded:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         if any(node.op_type in INTEGER_OPERATORS for node in walk.all_nodes(model.proto.graph)):
             # Without VNNI, x86 sums of u8 x s8 saturate. The pass that avoids them is an extended one.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.add_session_config_entry("session.x64quantprecision", "1")
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         cores = processor.cores()
         options.intra_op_num_threads = 1 if repeatable else cores

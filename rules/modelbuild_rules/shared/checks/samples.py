@@ -86,6 +86,11 @@ def spread(arrays: Feed, limit: int | None) -> Feed:
 
 def dataset_samples(arrays: Feed, signature: Signature, attribute: str) -> Samples:
     """Cuts a dataset into feeds that the model accepts. Errors name the dataset by `attribute`."""
+    unset = [spec for spec in signature.inputs if spec.name in signature.state - arrays.keys()]
+    first_state = {
+        s.name: np.zeros([0 if isinstance(n, str) else n for n in s.shape], s.dtype) for s in unset
+    }
+    signature = replace(signature, inputs=tuple(spec for spec in signature.inputs if spec not in unset))
     keys = {spec.name: _key(arrays, signature, spec, attribute) for spec in signature.inputs}
     samples = Samples([], [], [], arrays.get(LABELS), selections=signature.selections)
     for first, run in ragged.runs({key: arrays[key] for key in keys.values()}):
@@ -95,7 +100,7 @@ def dataset_samples(arrays: Feed, signature: Signature, attribute: str) -> Sampl
         for feed, count, batch in _batches(columns, signature, attribute):
             if misfit := signature.misfit(feed):
                 raise ActionError(f"{source} has {misfit}")
-            samples.feeds.append(feed)
+            samples.feeds.append(feed | first_state)
             samples.counts.append(count)
             samples.batches.append(batch)
     return samples

@@ -9,6 +9,7 @@ import onnx
 
 from modelbuild.api import ActionError
 from modelbuild_compiler.dims import Dims
+from modelbuild_compiler.feedback import Feedback
 from modelbuild_rules.shared.checks.selections import Selection, selections_of
 from modelbuild_rules.shared.graphs import walk
 
@@ -42,6 +43,8 @@ class Signature:
     ranges: Mapping[str, range] = field(default_factory=dict)
     #: The outputs that are compared as sets of rows.
     selections: Mapping[str, Selection] = field(default_factory=dict)
+    #: The inputs that the model says are state. A dataset may leave them out.
+    state: frozenset[str] = frozenset()
 
     def bind(self, dims: Dims) -> "Signature":
         """The signature of a library with these `dims`. Seeded samples have the typical size of a range."""
@@ -97,7 +100,9 @@ def signature_of(proto: onnx.ModelProto) -> Signature:
     inputs = tuple(input_spec(value, ranges.get(value.name)) for value in walk.real_inputs(proto.graph))
     hinted = hints.get("sizes", {})
     sizes = {dim: tuple(hinted.get(dim, usual)) for dim, usual in default_sizes(inputs).items()}
-    return Signature(inputs, sizes, selections=selections_of(proto))
+    return Signature(
+        inputs, sizes, selections=selections_of(proto), state=frozenset(Feedback.of(proto).state)
+    )
 
 
 def leave_hints(proto: onnx.ModelProto, signature: Signature) -> None:

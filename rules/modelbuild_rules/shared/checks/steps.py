@@ -16,6 +16,15 @@ class Limits:
     metric: str | None = None
     max_bytes: int | None = None
     max_latency_ms: float | None = None
+    max_perplexity_rise: float | None = None
+    max_divergence: float | None = None
+    min_top_agreement: float | None = None
+
+    @property
+    def of_language(self) -> list[str]:
+        """The names of those that are set and are for generators."""
+        names = ("max_perplexity_rise", "max_divergence", "min_top_agreement")
+        return [name for name in names if getattr(self, name) is not None]
 
     @property
     def has_tolerance(self) -> bool:

@@ -3,13 +3,14 @@
 Every default is relative to the size of the reference, so outputs near 1e-21 are held as tightly as any.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
 from modelbuild_rules.shared.checks import detections
+from modelbuild_rules.shared.checks.grouped import grouped_products, with_rounded_data
 from modelbuild_rules.shared.checks.noise import QUANTIZERS, with_disturbed_quantizers
 from modelbuild_rules.shared.checks.reference import INTEGER_OPERATORS, Reference
 from modelbuild_rules.shared.checks.samples import Feed, Samples
@@ -145,13 +146,23 @@ def output_difference(
     return Difference(*map(np.concatenate, sides))
 
 
-def tolerance_for(model: OnnxModel, samples: Samples, expected: Sequence[Feed]) -> Tolerance:
-    """The default for running `model` on another runtime, given ONNX Runtime's `expected` results."""
+def tolerance_for(
+    model: OnnxModel,
+    samples: Samples,
+    expected: Sequence[Feed],
+    run: Callable[[OnnxModel], Sequence[Feed]] | None = None,
+) -> Tolerance:
+    """The default for running `model` on another runtime, given ONNX Runtime's `expected` results.
+
+    `run` gives those of another graph, where calling it on each sample would not.
+    """
     nodes = list(walk.all_nodes(model.proto.graph))
-    if any(node.op_type in (*QUANTIZERS, *INTEGER_OPERATORS) for node in nodes):
+    is_grouped = bool(grouped_products(model.proto.graph))
+    if is_grouped or any(node.op_type in (*QUANTIZERS, *INTEGER_OPERATORS) for node in nodes):
         # A value next to a rounding boundary may fall either way, and deep models amplify each such flip.
         # So measure how far flips alone move this model's outputs.
-        jittered = Reference(with_disturbed_quantizers(model)).run(samples.feeds)
+        moved = with_disturbed_quantizers(with_rounded_data(model) if is_grouped else model)
+        jittered = run(moved) if run else Reference(moved, folded=is_grouped).run(samples.feeds)
         paired = detections.pair(samples, expected, jittered, exact=False)
         pairs = list(zip(paired.expected, paired.actual, strict=True))
         alike = (name for name in expected[0] if all(e[name].shape == a[name].shape for e, a in pairs))

@@ -60,11 +60,17 @@ class OnnxModel:
         self.write(folder)
         return OnnxModel.read(folder)
 
-    def write(self, folder: Path) -> None:
+    def spilled(self, folder: Path) -> "OnnxModel":
+        """The model with its large tensors in a new `folder`, and so cheap to copy. This one is used up."""
+        folder.mkdir()
+        self.write(folder, inline_limit=0)
+        return OnnxModel.read(folder)
+
+    def write(self, folder: Path, inline_limit: int | None = None) -> None:
         """Writes the same bytes however the tensors were stored. The graph is not usable afterwards."""
         stored = list(tensors(self.proto))
         sizes = [_byte_count(tensor) for tensor in stored]
-        is_file_set = sum(sizes) > INLINE_LIMIT
+        is_file_set = sum(sizes) > (INLINE_LIMIT if inline_limit is None else inline_limit)
         for tensor, size in zip(stored, sizes, strict=True):
             if tensor.data_location == onnx.TensorProto.EXTERNAL or is_file_set:
                 inline = numpy_helper.from_array(self.array(tensor), tensor.name)

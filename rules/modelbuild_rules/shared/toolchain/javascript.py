@@ -28,7 +28,10 @@ def module_for(code: "LibraryCode") -> str:
         "dims": [{"name": name, **asdict(sizes)} for name, sizes in code.declared.dims.items()],
         "inputs": _described(code.declared.inputs),
         "outputs": _described(code.declared.outputs),
+        "stateful": code.plan.keeps_state,
     }
+    if generation := code.declared.generation:
+        description |= {"context": code.declared.context, "vocabulary": generation.vocabulary}
     text = (_SOURCES / MODULE_FILE).read_text(encoding="ascii")
     return text.replace("/* description */ null", json.dumps(description))
 

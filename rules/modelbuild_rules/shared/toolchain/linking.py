@@ -20,7 +20,9 @@ _WASM_STACK_BYTES = 1 << 20
 def link_library(code: "LibraryCode", device: Device, folder: Path, *, static: bool) -> None:
     """Writes the library, with its C interface, and the files that come with it."""
     bits = required_bits(device.architecture, device.instruction_sets)
-    interfaces = Interfaces(bits, stock_tvm=device.target.has_tvm and not static, static=static)
+    # TVM's virtual machine has no instances to keep state in.
+    stock_tvm = device.target.has_tvm and not static and not code.plan.keeps_state
+    interfaces = Interfaces(bits, stock_tvm, static, code.more_functions)
     output = folder.absolute() / (STATIC_FILE if static else device.target.library)
     with tempfile.TemporaryDirectory() as scratch:
         _compile(code, interfaces, device, Path(scratch))

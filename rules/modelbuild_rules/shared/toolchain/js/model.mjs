@@ -15,6 +15,8 @@ export const ARRAYS = {
 const SAME_BYTES = { uint8: "Uint8ClampedArray", float16: "Float16Array" };
 // Where `params_data` and `params_bytes` lie among the words of the C options.
 const OPTIONS = { words: 10, data: 4, bytes: 5 };
+// Where the members of a C request lie, in bytes.
+const REQUEST = { bytes: 64, tokens: 0, source: 8, max_new_tokens: 16, temperature: 20, top_p: 24, top_k: 28, seed: 32, stop_tokens: 40 };
 const LINE = 64;
 
 /**
@@ -42,6 +44,8 @@ class Model {
   #exports;
   #handle;
   #buffers;
+  #generation;
+  #request;
 
   constructor(exports, parameters) {
     this.#exports = exports;
@@ -62,9 +66,8 @@ class Model {
    * `dims` has the sizes of those dimensions that the inputs' lengths do not tell.
    */
   run(inputs = {}, dims = {}) {
-    const names = LIBRARY.inputs.map((tensor) => tensor.name);
-    const unknown = Object.keys(inputs).find((name) => !names.includes(name));
-    if (unknown !== undefined) throw new TypeError(`there is no input '${unknown}'. The inputs are: ${names.join(", ")}`);
+    refuseUnknown(inputs);
+    this.#request = undefined;
     const arrays = LIBRARY.inputs.map((tensor) => accept(tensor, inputs));
     const sizes = sizesOf(arrays, dims);
     LIBRARY.dims.forEach(({ name }, dim) => this.#call("set_dim", this.#handle, dim, BigInt(sizes.get(name))));
@@ -74,6 +77,73 @@ class Model {
     const shapeAt = (n) => this.#exports[`${LIBRARY.symbol}_output_shape`](this.#handle, n) >>> 0;
     this.shapes = byName((t, n) => Array.from(this.#view(BigInt64Array, shapeAt(n), t.shape.length), Number));
     return byName((t, n) => this.#tensor(arrays.length + n, t, count(this.shapes[t.name])).slice());
+  }
+
+  /** Puts any state back as it was after `load`. */
+  reset() {
+    this.#request = undefined;
+    if (LIBRARY.stateful) this.#call("reset", this.#handle);
+  }
+
+  /** How many of the last prompt's tokens were in the cache, and so were not computed again. */
+  get reused_tokens() {
+    return LIBRARY.context ? this.#exports[`${LIBRARY.symbol}_reused_tokens`](this.#handle) : 0;
+  }
+
+  /** All that `stream` gives, as an array. */
+  generate(request) {
+    return [...this.stream(request)];
+  }
+
+  /**
+   * The tokens that follow a prompt, as numbers, up to and with a stop token. `[]` for those never stops early.
+   * Each is the likeliest, unless `temperature`, `top_k` or `top_p` is given.
+   */
+  stream({ max_new_tokens, temperature, top_k, top_p, seed, stop_tokens, ...inputs } = {}) {
+    const { context, vocabulary } = LIBRARY;
+    if (!context) throw new TypeError('this model does not generate. Export it with task = "generate".');
+    refuseUnknown(inputs);
+    for (const [name, value] of Object.entries({ max_new_tokens, top_k }))
+      if (value !== undefined && !(Number.isInteger(value) && value >= 0 && value < 2 ** 31))
+        throw new RangeError(`${name} must be a whole number, but is ${value}`);
+    if (max_new_tokens === 0) return [].values();
+    const rooms = (this.#generation ??= {
+      request: this.#allocate(REQUEST.bytes), tokens: this.#allocate(8 * context), stop_tokens: this.#allocate(8 * vocabulary),
+    });
+    this.#view(Uint8Array, rooms.request, REQUEST.bytes).fill(0);
+    const set = (member, Type, ...values) => this.#view(Type, rooms.request + REQUEST[member], values.length).set(values);
+    const point = (member, array, address, most) => {
+      if (array.length > most) throw new RangeError(`${member === "tokens" ? "the context is full: the prompt" : member} has ${array.length} values, and at most ${most} fit`);
+      this.#view(array.constructor, address, array.length).set(array);
+      set(member, Uint32Array, address, array.length);
+    };
+    const [first] = LIBRARY.inputs, prompt = LIBRARY.inputs.at(-1);
+    if (first !== prompt) {
+      const source = accept(first, inputs), most = count(first.most);
+      if (source.length < most && first.shape.every(Number.isInteger))
+        throw new RangeError(`the input '${first.name}' must have ${most} values, but has ${source.length}`);
+      point("source", source, this.#view(Uint32Array, this.#buffers, 1)[0], most);
+    }
+    if (first === prompt || prompt.name in inputs) point("tokens", accept(prompt, inputs), rooms.tokens, context);
+    if (stop_tokens) point("stop_tokens", BigInt64Array.from(stop_tokens, BigInt), rooms.stop_tokens, vocabulary);
+    set("max_new_tokens", Uint32Array, max_new_tokens ?? 0);
+    set("temperature", Float32Array, temperature ?? (top_k === undefined && top_p === undefined ? 0 : 1));
+    set("top_p", Float32Array, top_p ?? 0);
+    set("top_k", Int32Array, top_p === 0 ? 1 : (top_k ?? 0));
+    set("seed", BigUint64Array, BigInt(seed ?? Math.floor(Math.random() * 2 ** 53)));
+    this.#request = undefined;
+    this.#call("start", this.#handle, rooms.request);
+    return this.#tokens((this.#request = {}));
+  }
+
+  *#tokens(request) {
+    for (;;) {
+      if (this.#request !== request) throw new Error("the model was used in the middle of this stream. Load one for each stream.");
+      this.#call("next", this.#handle, this.#generation.request);
+      const token = Number(this.#view(BigInt64Array, this.#generation.request, 1)[0]);
+      if (token < 0) return;
+      yield token;
+    }
   }
 
   #tensor(position, { dtype }, length) {
@@ -107,6 +177,12 @@ class Model {
 }
 
 const count = (shape) => shape.reduce((product, extent) => product * extent, 1);
+
+function refuseUnknown(inputs) {
+  const names = LIBRARY.inputs.map((tensor) => tensor.name);
+  const unknown = Object.keys(inputs).find((name) => !names.includes(name));
+  if (unknown !== undefined) throw new TypeError(`there is no input '${unknown}'. The inputs are: ${names.join(", ")}`);
+}
 
 /** An input as the typed array of its dtype. A plain array is converted, unless that would change an integer. */
 function accept({ name, dtype }, inputs) {

@@ -1,0 +1,1 @@
+"""`task = "generate"`: one step of a `transformers` model, with its key and value caches."""
