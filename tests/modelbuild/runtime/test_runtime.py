@@ -155,7 +155,7 @@ def _save_parameters(folder, values):
         (lambda f: os.truncate(f / "model.so", 4096), "cut short"),
         (lambda f: (f / "model.so").write_bytes(bytes((f / "model.so").stat().st_size)), "cannot be loaded"),
         (lambda f: os.truncate(f / "manifest.json", 50), "is damaged"),
-        (lambda f: _edit_manifest(f, version=3), "is version 3"),
+        (lambda f: _edit_manifest(f, version=4), "is version 4"),
         (lambda f: _edit_manifest(f, tvm="0.1", symbol=None), "needs apache-tvm 0.1"),
         (lambda f: (f / "params.safetensors").unlink(), "does not hold this library's parameters"),
         (lambda f: os.truncate(f / "params.safetensors", 200), "does not hold"),
