@@ -48,6 +48,7 @@ MODELS = {
     "resnet50": OnnxModel("ResNet-50"),
     "efficientnet": OnnxModel("EfficientNet-B0"),
     "convnext": OnnxModel("ConvNeXt-atto"),
+    "convnext_tiny": OnnxModel("ConvNeXt-T"),
     "vit": OnnxModel("ViT-S/16"),
     "vit_base": OnnxModel("ViT-B/16"),
     "distilbert": OnnxModel("DistilBERT", (1, 128), tokens=True, int8=True),

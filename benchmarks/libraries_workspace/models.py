@@ -45,6 +45,10 @@ def convnext() -> nn.Module:
     )
 
 
+def convnext_tiny() -> nn.Module:
+    return _classifier("ConvNext", layer_scale_init_value=1.0)
+
+
 def vit() -> nn.Module:
     return _classifier("ViT", hidden_size=384, num_attention_heads=6, intermediate_size=1536)
 
