@@ -33,6 +33,10 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
     if weights.keys() - wanted.keys() and "transformers.modeling_utils" in sys.modules:
         weights = _in_current_names(model, weights)
     restored = _restore_tied(weights, wanted)
+    # Were one read after all, its NaN would fail the check.
+    weights = {
+        key: torch.full_like(wanted[key], torch.nan) for key in wanted if is_for_training(key)
+    } | weights
 
     misshapen = {
         key: f"{key}: {list(weights[key].shape)} in the weights, {list(value.shape)} in the model"
@@ -58,6 +62,11 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
         keys_ignored=computed or None,
         weights_folded=folded or None,
     )
+
+
+def is_for_training(key: str) -> bool:
+    """Speech models of `transformers` mask frames with this vector. Many checkpoints lack it."""
+    return key.rpartition(".")[2] == "masked_spec_embed"
 
 
 def _prefix_changes(found: Collection[str], wanted: Collection[str]) -> Iterator[tuple[str, str]]:

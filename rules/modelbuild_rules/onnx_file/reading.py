@@ -39,9 +39,13 @@ def read_original(context: Context) -> OnnxModel:
     path = context.input("download") / shown if is_downloaded else context.input("path")
     if path.is_dir():
         raise ActionError(f"{shown} is a folder; `path` names the .onnx file in it")
-    proto = _parsed(path, shown)
+    return with_external_data(_parsed(path, shown), path if is_downloaded else shown, shown, context.scratch)
+
+
+def with_external_data(proto: onnx.ModelProto, path: Path, shown: Path, folder: Path) -> OnnxModel:
+    """Copies it from beside `path` into `folder`. A runtime refuses the links that a cache is made of."""
     for location, end in _external(proto, shown):
-        source, copy = (path if is_downloaded else shown).parent / location, context.scratch / location
+        source, copy = path.parent / location, folder / location
         if not copy.is_file():
             if not source.is_file():
                 raise ActionError(f"{shown} keeps tensors in {source}, which is missing")
@@ -49,7 +53,7 @@ def read_original(context: Context) -> OnnxModel:
             shutil.copyfile(source, copy)
         if (size := copy.stat().st_size) < end:
             raise ActionError(f"{source} is cut short: it has {size:,} bytes, and {shown} needs {end:,}")
-    return OnnxModel(proto, context.scratch)
+    return OnnxModel(proto, folder)
 
 
 def _parsed(path: Path, shown: Path) -> onnx.ModelProto:

@@ -12,7 +12,8 @@ BUILD_FILE = "buildfile.toml"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a checkpoint, an ONNX file, or a model's hub id")
+    parser.add_argument("source", metavar="SOURCE", help="a checkpoint, a stored model, or a hub id")
+    parser.add_argument("--file", metavar="FILE.onnx", help="the ONNX file to take from a hub id or a folder")
     parser.add_argument("--model", metavar="FILE.py:NAME", help="what constructs the checkpoint's model")
     parser.add_argument("--select", metavar="SET", help="which set of weights, if the checkpoint has several")
     repeatable: list[tuple[str, Any, str, str]] = [
@@ -32,7 +33,14 @@ def run(args: argparse.Namespace, session: Session) -> int:
     if os.path.lexists(BUILD_FILE):
         raise exists
     request = targets.Request(
-        args.source, args.model, args.select, dict(args.arg), args.input, dict(args.dim), args.device
+        args.source,
+        args.model,
+        args.select,
+        dict(args.arg),
+        args.input,
+        dict(args.dim),
+        args.device,
+        args.file,
     )
     try:
         draft = targets.draft(request, session.at(os.getcwd()).perform)

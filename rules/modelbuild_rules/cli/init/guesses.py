@@ -29,6 +29,20 @@ def required_parameters(model: nn.Module) -> list[str]:
     ]
 
 
+def for_first_weights(model: nn.Module) -> Iterator[Guess]:
+    """For a model that is stored as a graph, and has tensors but no layers."""
+    firsts = {weight.dim(): weight for weight in reversed([*model.parameters()])}
+    for weight in (each for each in model.parameters() if each.dim() > 1 and firsts[each.dim()] is each):
+        if weight.dim() == 2:
+            yield from _for_layer(nn.Linear(weight.shape[1], 1))
+            yield from _for_layer(nn.Embedding(1, 1))
+        elif weight.dim() <= 5:
+            yield from _for_layer((nn.Conv1d, nn.Conv2d, nn.Conv3d)[weight.dim() - 3](weight.shape[1], 1, 1))
+    # A frozen one has not even those.
+    for channels in (3, 1) if not firsts else ():
+        yield from _for_layer(nn.Conv2d(channels, 1, 1))
+
+
 def for_first_layer(model: nn.Module) -> Iterator[Guess]:
     """Layers are usually declared in the order that they run, but not always, so each kind gets a turn."""
     seen: set[type] = set()

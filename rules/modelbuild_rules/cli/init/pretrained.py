@@ -2,20 +2,24 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
 from modelbuild.api import MachineError, UsageError
 from modelbuild_compiler.dims import SizeRange
+from modelbuild_rules.cli.init import conventions
 from modelbuild_rules.cli.init.guesses import required_parameters
+from modelbuild_rules.cli.init.images import Transform, numbers
+from modelbuild_rules.onnx.loading import is_for_training
 from modelbuild_rules.weights import keys
 
 _TOKENS: dict[str, Any] = {"shape": ["batch", "sequence"], "dtype": "int64"}
-#: Memory is planned for the longest input, and attention's grows with its square.
-_USUAL_TOKENS, _UNSTATED_TOKENS, _MOST_TOKENS = 32, 512, 2048
-_USUAL_SECONDS, _MOST_SECONDS = 4, 30
+#: For the texts that are matched with an image, and for the answers to a question.
+_CANDIDATES = SizeRange(1, 16, 4)
 
 
 def require_model_class(name: str) -> None:
@@ -41,66 +45,131 @@ def is_pretrained(model: torch.nn.Module) -> bool:
 
 def export_args(model: Any) -> dict[str, Any]:
     """A library keeps nothing between calls, so a decoder need not fill a cache."""
-    return {"use_cache": False} if model.can_generate() and getattr(model.config, "use_cache", False) else {}
+    caches = any(
+        getattr(each, "use_cache", False) for each in (model.config, _text_config(model.config, True))
+    )
+    args: dict[str, Any] = {"use_cache": False} if model.can_generate() and caches else {}
+    # The exporter cannot follow the fused attention of T5 and its kin, to which they add a bias of positions.
+    return args | (
+        {"attn_implementation": "eager"} if hasattr(model.config, "relative_attention_num_buckets") else {}
+    )
 
 
-def named_inputs(model: Any, preprocessor: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The inputs, if `forward` calls them all by conventional names."""
+def named_inputs(
+    model: Any, preprocessor: Mapping[str, Any], image: list[int | str] | None
+) -> list[dict[str, Any]]:
+    """The inputs, if `forward` calls them all by conventional names. `image` has no batch."""
     config: Any = getattr(model, "config", None)
-    names = required_parameters(model)
-    if is_pretrained(model):
-        accepted = inspect.signature(model.forward).parameters
-        names = [model.main_input_name, *names]
-        if "input_ids" in names:
-            names += ["attention_mask"] + ["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 1)
-        names += ["decoder_input_ids"] * config.is_encoder_decoder
-        names = [name for name in dict.fromkeys(names) if name in accepted]
-    known = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), _TOKENS)
+    names = _input_names(model) if is_pretrained(model) else required_parameters(model)
+    tokens = _TOKENS
+    if type(model).__name__.endswith("ForMultipleChoice"):
+        tokens = {**_TOKENS, "shape": ["batch", "choices", "sequence"]}
+    elif "pixel_values" in names and is_pretrained(model) and hasattr(model, "get_text_features"):
+        tokens = {**_TOKENS, "shape": ["texts", "sequence"]}
+    known = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), tokens)
     known["decoder_input_ids"] = {**_TOKENS, "shape": ["batch", "decoder_sequence"]}
     if config is not None:
-        known["pixel_values"] = {
-            "shape": ["batch", getattr(config, "num_channels", 3), *_image(config, preprocessor)]
-        }
-        known["input_values"] = {"shape": ["batch", "samples"]}
-        if {"feature_size", "nb_max_frames"} <= preprocessor.keys():
-            known["input_features"] = {
-                "shape": ["batch", preprocessor["feature_size"], preprocessor["nb_max_frames"]]
-            }
+        known |= {name: {"shape": ["batch", *shape]} for name, shape in _signals(config, preprocessor, image)}
     return [{"name": name, **known[name]} for name in names] if known.keys() >= set(names) else []
 
 
-def ranges(model: Any, preprocessor: Mapping[str, Any]) -> dict[str, SizeRange]:
+def _input_names(model: Any) -> list[str]:
+    config, accepted, main = model.config, inspect.signature(model.forward).parameters, model.main_input_name
+    names = [*([main] if isinstance(main, str) else main), *required_parameters(model)]
+    if hasattr(model, "get_text_features") and not model.can_generate():
+        names = ["input_ids", "pixel_values", *names]
+    if "input_ids" in names:
+        names += ["attention_mask"] + ["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 1)
+    # A classifier makes its decoder's input of the encoder's.
+    if config.is_encoder_decoder and (model.can_generate() or model.base_model is model):
+        names.append("decoder_input_ids")
+    return [name for name in dict.fromkeys(names) if name in accepted]
+
+
+def _signals(
+    config: Any, preprocessor: Mapping[str, Any], image: list[int | str] | None
+) -> Iterator[tuple[str, list[Any]]]:
+    """The shapes of images and of sound, without the batch."""
+    vision = _settings(getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config)
+    sides = conventions.image_size(vision, preprocessor) or [224, 224]
+    frames = [vision["num_frames"]] if "num_frames" in vision else []
+    yield "pixel_values", image or [*frames, vision.get("num_channels", 3), *sides]
+    match {**preprocessor, **_settings(config)}:
+        case {"num_mel_bins": int(bins), "max_source_positions": int(positions), "model_type": "whisper"}:
+            yield "input_features", [bins, 2 * positions]
+        case {"feature_size": int(bins), "nb_max_frames": int(length)}:
+            yield "input_features", [bins, length]
+        case {"feature_projection_input_dim": int(bins)} | {"input_feat_per_channel": int(bins)}:
+            yield "input_features", ["frames", bins]
+        case {"num_mel_bins": int(bins), "max_length": int(length)}:
+            yield "input_values", [length, bins]
+        case _:
+            yield "input_values", ["samples"]
+
+
+def ranges(model: Any, preprocessor: Mapping[str, Any], most_tokens: int | None) -> dict[str, SizeRange]:
     """What the configuration says of the dimensions that `named_inputs` names."""
     if (config := getattr(model, "config", None)) is None:
         return {}
-    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", None)
-    longest = (
-        min(positions, _MOST_TOKENS) if isinstance(positions, int) and positions > 0 else _UNSTATED_TOKENS
-    )
-    tokens, rate = (
-        SizeRange(1, longest, min(longest, _USUAL_TOKENS)),
-        preprocessor.get("sampling_rate", 16000),
-    )
-    audio = SizeRange(1, _MOST_SECONDS * rate, _USUAL_SECONDS * rate)
-    return {"sequence": tokens, "decoder_sequence": tokens, "samples": audio}
+    return {
+        "sequence": conventions.token_range(_settings(_text_config(config, False)), most_tokens),
+        "decoder_sequence": conventions.token_range(_settings(_text_config(config, True))),
+        "samples": conventions.audio_range(preprocessor),
+        "frames": conventions.audio_range({"sampling_rate": 100}),
+        "choices": _CANDIDATES,
+        "texts": _CANDIDATES,
+    }
 
 
-def _image(config: Any, preprocessor: Mapping[str, Any]) -> list[int]:
-    """The height and width of what the model's preprocessor gives it."""
-    crop = preprocessor.get("crop_size") if preprocessor.get("do_center_crop", True) else None
-    for size in crop, preprocessor.get("size"), getattr(config, "image_size", None):
-        match size:
-            case int(side) | {"shortest_edge": int(side)}:
-                return [side, side]
-            case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
-                return [height, width]
-    return [224, 224]
+def _text_config(config: Any, of_decoder: bool) -> Any:
+    parts = ("text_config", "decoder" if of_decoder else "encoder")
+    return next((part for name in parts if hasattr(part := getattr(config, name, None), "to_dict")), config)
 
 
-def unused(model: Any, shapes: Mapping[str, list[int]]) -> list[str]:
-    """The `drop` for a checkpoint that also holds other heads, as those of pretraining do."""
+def _settings(config: Any) -> dict[str, Any]:
+    return dict(config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", {}))
+
+
+def image_transform(folder: Path) -> Transform | None:
+    """The image processor whose settings lie in `folder`, if it can be had here and takes a photo alone."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        transform = Transform(
+            lambda photo: processor(images=photo, return_tensors="np")["pixel_values"][0],
+            _image_settings(processor.to_dict()),
+        )
+        return transform if len(transform.shape()[0]) == 3 else None
+    except Exception as error:  # Each of some hundred processors has needs of its own.
+        print(f"the image processor cannot be used: {error!r}")
+        return None
+
+
+def _image_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    match given.get("size") if given.get("do_resize") else None:
+        case {"shortest_edge": int(side)} if given.get("crop_pct"):
+            # ConvNeXt's processor, which ResNet shares, stops cropping at this size.
+            cropped = {"resize": int(side / given["crop_pct"]), "crop": [side, side]}
+            settings = cropped if side < 384 else {"resize": [side, side]}
+        case {"shortest_edge": int(side)}:
+            settings = {"resize": side}
+        case {"height": int(height), "width": int(width)}:
+            settings = {"resize": [height, width]}
+    if given.get("do_center_crop") and "crop" not in settings:
+        settings["crop"] = conventions.image_size({}, given)
+    settings |= {"crop_offset": "floor"} if "crop" in settings else {}
+    settings["interpolation"] = Image.Resampling(given.get("resample", 2)).name.lower()
+    if given.get("do_normalize"):
+        settings |= {"mean": numbers(given["image_mean"]), "std": numbers(given["image_std"])}
+    return settings | ({"bgr": True} if given.get("do_flip_channel_order") else {})
+
+
+def misfits(model: Any, shapes: Mapping[str, list[int]]) -> tuple[list[str], list[str]]:
+    """The `drop` for a checkpoint that also holds other heads, and the tensors that it lacks."""
     if not shapes:
-        return []
+        return [], []
     # Only its loader knows how `transformers` renames the keys of older checkpoints.
     blank = {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
     _, report = type(model).from_pretrained(
@@ -113,4 +182,5 @@ def unused(model: Any, shapes: Mapping[str, list[int]]) -> list[str]:
         in report["unexpected_keys"]
     }
     used = keys.parents(shapes.keys() - surplus)
-    return sorted({min(keys.parents([name]) - used, key=len) for name in surplus})
+    missing = sorted(name for name in report["missing_keys"] if not is_for_training(name))
+    return sorted({min(keys.parents([name]) - used, key=len) for name in surplus}), missing

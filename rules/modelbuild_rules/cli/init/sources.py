@@ -1,9 +1,10 @@
-"""What `init` can learn about a checkpoint without running anything: from disk, or from the hub."""
+"""What `init` can learn about a model's files without running anything: from disk, or from the hub."""
 
 import json
 import os
+import posixpath
 import re
-import tempfile
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,97 @@ from modelbuild_rules.shared.checkpoints import hub, layout
 from modelbuild_rules.shared.checkpoints.reader import read_checkpoint
 from modelbuild_rules.weights import keys, selection
 
-_PREPROCESSOR = "preprocessor_config.json"
 _HUB_SOURCE = re.compile(
     rf"(?:https://huggingface\.co/)?(?P<id>{hub.HUB_ID.pattern})/?(?:@(?P<revision>.+))?", re.A
 )
-_FILE_NAME = re.compile(r".*\.(onnx|safetensors|bin|pt|pth|ckpt|pkl|tar)")
+_FILE_NAME = re.compile(r".*\.(onnx|safetensors|bin|pt|pt2|pth|jit|ckpt|pkl|tar)")
+
+Shapes = dict[str, list[int]]
+
+
+class Files(ABC):
+    """The folder or the repository in which a model lies. Names are slash-separated paths in it."""
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def path(self, name: str) -> Path: ...
+
+    @abstractmethod
+    def checkpoint(self, folder: str = "") -> dict[str, str]:
+        """The attributes of a `checkpoint` target for the weights in a folder."""
+
+    @abstractmethod
+    def shapes(self, folder: str, select: str | None) -> Shapes: ...
+
+    def json(self, name: str) -> Any:
+        try:
+            return json.loads(self.path(name).read_bytes()) if self.has(name) else None
+        except ValueError as error:
+            raise UsageError(f"{name} beside the model is not JSON: {error}") from None
+
+    def table(self, *parts: str) -> dict[str, Any]:
+        """Empty, if there is no such file."""
+        return table if isinstance(table := self.json(posixpath.join(*parts)), dict) else {}
+
+
+class Folder(Files):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def has(self, name: str) -> bool:
+        return self.path(name).is_file()
+
+    def path(self, name: str) -> Path:
+        return self._folder / name
+
+    def checkpoint(self, folder: str = "") -> dict[str, str]:
+        return {"path": path_text(self.path(folder))}
+
+    def shapes(self, folder: str, select: str | None) -> Shapes:
+        return _shapes(self.path(folder), select)
+
+
+class Repository(Files):
+    """What is fetched stays in the cache of the hub's client, from where a build copies it."""
+
+    def __init__(self, model: str, revision: str) -> None:
+        try:
+            self.model, self.commit = model, hub.resolve_commit(model, revision)
+            self.snapshot = hub.Snapshot(model, self.commit, None)
+        except ActionError as error:
+            raise UsageError(f"there is no file or folder {model}, and {error}") from None
+
+    def has(self, name: str) -> bool:
+        return name in self.snapshot.names
+
+    def path(self, name: str) -> Path:
+        return self.snapshot.fetch(name)
+
+    def checkpoint(self, folder: str = "") -> dict[str, str]:
+        return {"hub": self.model, "revision": self.commit} | ({"subfolder": folder} if folder else {})
+
+    def shapes(self, folder: str, select: str | None) -> Shapes:
+        snapshot = hub.Snapshot(self.model, self.commit, None, folder) if folder else self.snapshot
+        if (listed := snapshot.shapes()) is not None:
+            return listed
+        paths = [snapshot.fetch(name) for name in snapshot.weight_files()]
+        return _shapes(paths[0] if len(paths) == 1 else paths[0].parent, select)
 
 
 @dataclass(frozen=True)
 class Saved:
+    files: Files
     #: The attributes of the `checkpoint` target.
     checkpoint: dict[str, str]
-    #: By plain tensor name. Empty where they are not known.
-    shapes: dict[str, list[int]]
+    #: By plain tensor name.
+    shapes: Shapes
     #: What `transformers` saved beside the weights, if it saved them.
     config: dict[str, Any] = field(default_factory=dict)
     preprocessor: dict[str, Any] = field(default_factory=dict)
+    #: What timm saved, if it did.
+    timm: dict[str, Any] = field(default_factory=dict)
     #: How the `onnx` target names `config`.
     config_source: str = ":checkpoint"
 
@@ -41,32 +117,14 @@ def hub_id(source: str) -> tuple[str, str] | None:
     return found["id"], found["revision"] or "main"
 
 
-def from_hub(model: str, revision: str) -> Saved:
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            commit = hub.resolve_commit(model, revision)
-            snapshot = hub.Snapshot(model, commit, Path(folder))
-        except ActionError as error:
-            raise UsageError(f"there is no file or folder {model}, and {error}") from None
-        shapes = snapshot.shapes() or {}
-        for name in snapshot.names & {layout.CONFIG, _PREPROCESSOR}:
-            snapshot.fetch(name)
-        return Saved({"hub": model, "revision": commit}, shapes, *_settings(Path(folder)))
+def from_folder(files: Files, select: str | None, folder: str = "") -> Saved:
+    return Saved(files, files.checkpoint(folder), files.shapes(folder, select), **_settings(files, folder))
 
 
-def from_disk(path: Path, select: str | None) -> Saved:
-    tree = read_checkpoint(path).tree
-    sets = selection.choices(tree)
-    if select is None and len(sets) > 1:
-        options = ", ".join(map(repr, sets))
-        raise UsageError(f"{path} holds {len(sets)} sets of weights. Give --select with one of: {options}.")
-    tensors = keys.unwrap(selection.select(tree, select)[1])
-    return Saved(
-        {"path": path_text(path)},
-        {name: list(tensor.shape) for name, tensor in tensors.items()},
-        *_settings(path if path.is_dir() else path.parent),
-        config_source=":checkpoint" if path.is_dir() else path_text(path.with_name(layout.CONFIG)),
-    )
+def from_file(path: Path, select: str | None) -> Saved:
+    files, config = Folder(path.parent), path_text(path.with_name(layout.CONFIG))
+    checkpoint = {"path": path_text(path)}
+    return Saved(files, checkpoint, _shapes(path, select), **_settings(files, ""), config_source=config)
 
 
 def path_text(path: Path) -> str:
@@ -76,15 +134,23 @@ def path_text(path: Path) -> str:
     return f"./{text}" if text.startswith((":", "~")) else text
 
 
-def _settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Other programs write a config.json too; that of `transformers` has a `model_type`."""
-    config = _table(folder / layout.CONFIG)
-    return (config, _table(folder / _PREPROCESSOR)) if "model_type" in config else ({}, {})
+def _shapes(path: Path, select: str | None) -> Shapes:
+    tree = read_checkpoint(path).tree
+    sets = selection.choices(tree)
+    if select is None and len(sets) > 1:
+        options = ", ".join(map(repr, sets))
+        raise UsageError(f"{path} holds {len(sets)} sets of weights. Give --select with one of: {options}.")
+    tensors = keys.unwrap(selection.select(tree, select)[1])
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _table(path: Path) -> dict[str, Any]:
-    try:
-        table = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise UsageError(f"{path.name} beside the checkpoint is not JSON: {error}") from None
-    return table if isinstance(table, dict) else {}
+def _settings(files: Files, folder: str) -> dict[str, Any]:
+    """Other programs write a config.json too, so each library's is known by a key of its own."""
+    config = files.table(folder, layout.CONFIG)
+    if "model_type" in config:
+        return {"config": config, "preprocessor": files.table(folder, layout.PREPROCESSOR)}
+    return (
+        {"timm": config}
+        if "architecture" in config and config.keys() & {"pretrained_cfg", "input_size"}
+        else {}
+    )

@@ -1,5 +1,6 @@
 """Turns what the user gave `init` into targets: the model, and one library for each device."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +9,29 @@ from typing import Any
 from pydantic import ValidationError
 
 from modelbuild.api import Step, UsageError, UserCode, suggest
-from modelbuild_rules.cli.init import sources
-from modelbuild_rules.cli.init.steps import GraphArguments, ModuleArguments, ModuleResults, SizeResults
+from modelbuild_rules.cli.init import remarks, sentences, sources
+from modelbuild_rules.cli.init.steps import (
+    NEEDS_MODEL,
+    GraphArguments,
+    GraphResults,
+    ModuleArguments,
+    ModuleResults,
+)
 from modelbuild_rules.cli.init.toml import Targets
 from modelbuild_rules.cli.inspect.kinds import classify
 from modelbuild_rules.onnx.rule import ModelInput
+from modelbuild_rules.shared.checkpoints import layout
+from modelbuild_rules.shared.checkpoints.reader import stored_model_kind
 from modelbuild_rules.shared.contracts import Arguments, from_json
 from modelbuild_rules.shared.devices.table import BUILT_IN, HOST
 
 #: Runs a step in a worker, and returns its metrics.
 Perform = Callable[[Step], Mapping[str, Any]]
+
+_PHOTO_DIMS = {"height": {"max": 4096, "typical": 480}, "width": {"max": 4096, "typical": 640}}
+#: How torchvision names the files that it publishes.
+_TORCHVISION_FILE = re.compile(r".*-[0-9a-f]{8}\.pth")
+_RENAMED = {"T5WithLMHeadModel": "T5ForConditionalGeneration", "LLaMAForCausalLM": "LlamaForCausalLM"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,7 @@ class Request:
     inputs: list[dict[str, Any]]
     dims: dict[str, int]
     devices: list[str]
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,20 +58,22 @@ class Draft:
 def draft(request: Request, perform: Perform) -> Draft:
     _validate(request)
     if found := sources.hub_id(request.source):
-        result = _from_checkpoint(sources.from_hub(*found), request, perform)
+        result = _from_hub(sources.Repository(*found), request, perform)
     else:
-        kind, path = classify(Path(request.source))
-        if kind == "library":
-            raise UsageError(
-                f"{request.source} is a compiled library. Start from its checkpoint or ONNX file."
-            )
-        if kind == "onnx":
-            result = _from_onnx(path, request, perform)
-        else:
-            result = _from_checkpoint(sources.from_disk(path, request.select), request, perform)
+        result = _from_disk(Path(request.source), request, perform)
+    photo = result.targets.pop(("photo", "onnx"), None)
     for device in request.devices or [HOST]:
         library = {"rule": "tvm_library", "model": "//model:onnx", "device": device, "dims": result.dims}
         result.targets["deploy", device] = library
+    if photo:
+        result.targets["photo", "onnx"] = photo
+        for device in request.devices or [HOST]:
+            library = {"rule": "tvm_library", "model": "//photo:onnx", "device": device, "dims": _PHOTO_DIMS}
+            result.targets["photo", device] = library
+        result.notes.append(
+            "The libraries in //deploy take an image that is resized and normalized. Those in //photo do "
+            "that themselves, with the model's own settings, and take a uint8 photo."
+        )
     return result
 
 
@@ -76,52 +93,139 @@ def _validate(request: Request) -> None:
             raise UsageError(f"--input {spec['name']}, {problem['loc'][0]}: {reason}") from None
 
 
-def _from_onnx(path: Path, request: Request, perform: Perform) -> Draft:
+def _from_hub(files: sources.Repository, request: Request, perform: Perform) -> Draft:
+    names, file = files.snapshot.names, request.file
+    graphs = sorted(name for name in names if name.endswith(".onnx"))
+    if (
+        not file
+        and graphs
+        and not any(layout.is_weights(name) or name == sentences.MODULES for name in names)
+    ):
+        if len(graphs) > 1:
+            shown = ", ".join(graphs[:10]) + ", …" * (len(graphs) > 10)
+            raise UsageError(
+                f"{files.model} holds {len(graphs)} ONNX files. Give --file with one of: {shown}"
+            )
+        file = graphs[0]
+    if not file:
+        return _from_folder(files, request, perform)
+    from modelbuild_rules.onnx_file.reading import hub_files
+
+    file = Path(file).as_posix()
+    path, *_ = map(files.path, hub_files(files.snapshot, files.model, file))
+    return _from_onnx(files, file, path, {**files.checkpoint(), "file": file}, request, perform)
+
+
+def _from_disk(source: Path, request: Request, perform: Perform) -> Draft:
+    kind, path = classify(source / (request.file or ""))
+    if kind == "library":
+        raise UsageError(f"{request.source} is a compiled library. Start from its checkpoint or ONNX file.")
+    if kind == "onnx":
+        folder = source if request.file else path.parent
+        file, place = request.file or path.name, {"path": sources.path_text(path)}
+        return _from_onnx(sources.Folder(folder), file, path, place, request, perform)
+    if request.file:
+        raise UsageError(f"--file: {path} is not an ONNX file")
+    if path.is_dir():
+        return _from_folder(sources.Folder(path), request, perform)
+    if not request.model and stored_model_kind(path):
+        return _from_stored(path, request, perform)
+    saved = sources.from_file(path, request.select)
+    is_transformers = saved.config and not request.model
+    pipeline = sentences.read_pipeline(saved.files) if is_transformers else sentences.Pipeline()
+    return _from_checkpoint(saved, pipeline, request, perform)
+
+
+def _from_onnx(
+    files: sources.Files, file: str, path: Path, place: dict[str, str], request: Request, perform: Perform
+) -> Draft:
     if request.model or request.select or request.args or request.inputs:
         raise UsageError("an ONNX file declares its own model and inputs; it takes only --dim and --device")
+    config, voice = files.table(layout.CONFIG), files.table(f"{file}.json")
+    config, preprocessor = config if "model_type" in config else {}, files.table(layout.PREPROCESSOR)
+    settings = voice["inference"] if isinstance(voice.get("inference"), dict) else {}
+    args = GraphArguments(
+        path=str(path), dims=request.dims, config=config, preprocessor=preprocessor, voice=settings
+    )
+    found = from_json(GraphResults, perform(_probe("graph:probe", args)))
+    target = {"rule": "onnx_file", **place, "fix": found.fix, "seed": found.seed, "dims": found.sample_dims}
+    notes = remarks.on_graph(files, preprocessor, voice, found.inputs, found.outputs)
+    return Draft({("model", "onnx"): target}, found.dims, [*found.notes, *notes])
+
+
+def _from_stored(path: Path, request: Request, perform: Perform) -> Draft:
+    if request.select or request.args:
+        raise UsageError(
+            f"{path} is a whole model. With --select or --arg, also name its class with --model."
+        )
     text = sources.path_text(path)
-    found = from_json(SizeResults, perform(_probe("graph", GraphArguments(path=text, dims=request.dims))))
-    targets: Targets = {("model", "onnx"): {"rule": "onnx_file", "path": text, "dims": found.sample_dims}}
-    return Draft(targets, found.dims, found.notes)
+    if ":" in text:
+        raise UsageError(f"a `model` with a colon in it names code. Rename {path}.")
+    args = ModuleArguments(model="", path=text, args={}, inputs=request.inputs, dims=request.dims)
+    found = from_json(ModuleResults, perform(_probe("module:probe_stored", args)))
+    target = {"rule": "onnx", "model": text, "inputs": _inputs(found), "dims": found.sample_dims}
+    note = f"{path.name} is loaded as the model, which can run code that it holds."
+    return Draft({("model", "onnx"): target}, found.dims, [*found.notes, note])
 
 
-def _from_checkpoint(saved: sources.Saved, request: Request, perform: Perform) -> Draft:
+def _from_folder(files: sources.Files, request: Request, perform: Perform) -> Draft:
+    pipeline = sentences.read_pipeline(files)
+    saved = sources.from_folder(files, request.select, pipeline.folder)
+    if request.model:
+        note = f"The modules that {sentences.MODULES} lists are left to --model."
+        pipeline = sentences.Pipeline(notes=[note] * files.has(sentences.MODULES))
+    return _from_checkpoint(saved, pipeline, request, perform)
+
+
+def _from_checkpoint(
+    saved: sources.Saved, pipeline: sentences.Pipeline, request: Request, perform: Perform
+) -> Draft:
     reference = _reference(request.model) if request.model else _architecture(saved, request.source)
     args = ModuleArguments(
-        model=reference,
-        args=request.args,
+        model=sentences.CONSTRUCTOR if pipeline.args else reference,
+        args=pipeline.args | request.args,
         inputs=request.inputs,
         dims=request.dims,
         config=saved.config,
         preprocessor=saved.preprocessor,
+        timm=saved.timm,
         shapes=saved.shapes,
+        path=saved.checkpoint.get("path", ""),
+        most_tokens=pipeline.most_tokens,
     )
-    found = from_json(ModuleResults, perform(_probe("module", args)))
-    targets: Targets = {
-        ("model", "checkpoint"): {"rule": "checkpoint", **saved.checkpoint},
-        ("model", "weights"): {
-            "rule": "weights",
-            "checkpoint": ":checkpoint",
-            "select": request.select,
-            "drop": found.drop,
-        },
-        ("model", "onnx"): {
-            "rule": "onnx",
-            "model": reference,
-            "args": found.args,
-            "config": saved.config_source if found.takes_config else None,
-            "weights": ":weights",
-            "inputs": [
-                {key: spec[key] for key in ModelInput.model_fields if key in spec} for spec in found.inputs
-            ],
-            "dims": found.sample_dims,
-        },
+    found = from_json(ModuleResults, perform(_probe("module:probe", args)))
+    targets: Targets = {("model", "checkpoint"): {"rule": "checkpoint", **saved.checkpoint}}
+    for name, folder in pipeline.parts.items():
+        targets["model", name] = {"rule": "checkpoint", **saved.files.checkpoint(folder)}
+    targets["model", "weights"] = {
+        "rule": "weights",
+        "checkpoint": ":checkpoint",
+        "parts": {name: f":{name}" for name in pipeline.parts},
+        "select": request.select,
+        "drop": found.drop,
+        "rename": found.rename,
     }
-    return Draft(targets, found.dims, found.notes)
+    targets["model", "onnx"] = {
+        "rule": "onnx",
+        "model": found.model,
+        "args": found.args,
+        "config": saved.config_source if found.takes_config else None,
+        "weights": ":weights",
+        "inputs": _inputs(found),
+        "dims": found.sample_dims,
+    }
+    if found.photo:
+        targets["photo", "onnx"] = {"rule": "preprocess", "model": "//model:onnx", **found.photo}
+    notes = remarks.on_checkpoint(saved, [spec["name"] for spec in found.inputs])
+    return Draft(targets, found.dims, [*found.notes, *pipeline.notes, *notes])
 
 
-def _probe(module: str, args: Arguments) -> Step:
-    return Step("trial", f"{__package__}.{module}:probe", args=args.json(), user_code=UserCode(""))
+def _inputs(found: ModuleResults) -> list[dict[str, Any]]:
+    return [{key: spec[key] for key in ModelInput.model_fields if key in spec} for spec in found.inputs]
+
+
+def _probe(function: str, args: Arguments) -> Step:
+    return Step("trial", f"{__package__}.{function}", args=args.json(), user_code=UserCode(""))
 
 
 def _reference(model: str) -> str:
@@ -135,13 +239,15 @@ def _reference(model: str) -> str:
 
 
 def _architecture(saved: sources.Saved, source: str) -> str:
-    """A checkpoint may name one class of `transformers`, and nothing else to import or call."""
+    """A checkpoint may name one class of `transformers`, and nothing else to import or call.
+
+    It is empty for timm's and torchvision's, whose own tables name them.
+    """
     if not saved.config:
-        raise UsageError(
-            f"{source} holds weights, but not the model's code. "
-            "Add --model FILE.py:NAME, the class or function that constructs the model."
-        )
+        if not saved.timm and not _TORCHVISION_FILE.fullmatch(source):
+            raise UsageError(f"{source} {NEEDS_MODEL}")
+        return ""
     match saved.config.get("architectures"):
         case [str(name), *_] if name.isidentifier():
-            return f"transformers:{name}"
+            return f"transformers:{_RENAMED.get(name, name)}"
     return "transformers:AutoModel"

@@ -12,14 +12,14 @@ Targets = dict[tuple[str, str], dict[str, Any]]
 
 
 def render(targets: Targets) -> bytes:
-    """An attribute that is None or empty is left to its default."""
+    """An attribute that is None, or has no items, is left to its default."""
     lines = ["[workspace]"]
     for (package, name), attributes in targets.items():
         lines += ["", f"[target.{_key(package)}.{_key(name)}]"]
         for key, value in attributes.items():
             if key == "inputs" and len(value) > 1:
                 lines += [f"{key} = [", *(f"    {_value(item)}," for item in value), "]"]
-            elif value:
+            elif value or value == 0:
                 lines.append(f"{key} = {_value(value)}")
     try:
         return "\n".join([*lines, ""]).encode()
