@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file", metavar="FILE.onnx", help="the ONNX file to take from a hub id or a folder")
     parser.add_argument("--model", metavar="FILE.py:NAME", help="what constructs the checkpoint's model")
     parser.add_argument("--select", metavar="SET", help="which set of weights, if the checkpoint has several")
+    parser.add_argument("--task", choices=["generate"], help="build a library that generates tokens")
+    parser.add_argument("--bits", type=int, choices=[4, 8], help="round the weights to so many bits")
     repeatable: list[tuple[str, Any, str, str]] = [
         ("--arg", _argument, "NAME=VALUE", "a keyword argument for the model, in JSON or as plain text"),
         ("--input", _input, "NAME=SHAPE[:DTYPE]", "an input, such as image=batch,3,224,224 (default: found)"),
@@ -41,6 +43,8 @@ def run(args: argparse.Namespace, session: Session) -> int:
         dict(args.dim),
         args.device,
         args.file,
+        args.task,
+        args.bits,
     )
     try:
         draft = targets.draft(request, session.at(os.getcwd()).perform)
@@ -52,6 +56,8 @@ def run(args: argparse.Namespace, session: Session) -> int:
     except OSError as error:
         raise UsageError(f"{error.filename or BUILD_FILE}: {error.strerror}") from None
     print(f"Wrote {BUILD_FILE}.", *draft.notes, "Next: modelbuild build //deploy/...", sep="\n")
+    if draft.trial and ("deploy", "host") in draft.targets:
+        print(f"Then: modelbuild run //deploy:host {draft.trial}")
     return 0
 
 

@@ -12,7 +12,7 @@ import torch
 
 from modelbuild.api import ActionError, Context, UsageError
 from modelbuild_compiler.dims import SizeRange
-from modelbuild_rules.cli.init import guesses, pretrained, vision
+from modelbuild_rules.cli.init import generators, guesses, pretrained, vision
 from modelbuild_rules.cli.init.images import Transform
 from modelbuild_rules.cli.init.sizes import choose_dims, feed_at
 from modelbuild_rules.cli.init.steps import NEEDS_MODEL, ModuleArguments, ModuleResults
@@ -37,7 +37,7 @@ def probe(context: Context) -> None:
     model, takes_config = _construct(context, given)
     args, notes, drop, transform = dict(given.args), list(recipe.notes), list[str](), recipe.transform
     if pretrained.is_pretrained(model):
-        args = pretrained.export_args(model) | args
+        args = ({} if given.generates else pretrained.export_args(model)) | args
         drop, missing = pretrained.misfits(model, given.shapes)
         if any("pooler." in name for name in missing) and _takes(type(model), "add_pooling_layer"):
             args, missing = {"add_pooling_layer": False} | args, [n for n in missing if "pooler." not in n]
@@ -53,22 +53,15 @@ def probe(context: Context) -> None:
         if not transform and hasattr(model, "pretrained_cfg"):
             transform = vision.timm_transform(vision.as_constructed(model.pretrained_cfg, args))
 
-    image, ranges = transform.shape() if transform else (None, {})
-    inputs = given.inputs or pretrained.named_inputs(model, given.preprocessor, image)
-    if not inputs and image and len(required := guesses.required_parameters(model)) == 1:
-        inputs = [{"name": required[0], "shape": ["batch", *image]}]
-    ranges |= pretrained.ranges(model, given.preprocessor, given.most_tokens)
-    found = _sized(model, given, inputs, guesses.for_first_layer(model), ranges)
-    photo, remarks = _photo(transform, found.inputs)
+    found = generators.sized(model, given.dims) if given.generates else _one_pass(model, given, transform)
     replace(
         found,
-        notes=found.notes + notes + remarks,
+        notes=found.notes + notes,
         model=given.model,
         args=args,
         drop=drop,
         rename=recipe.rename,
         takes_config=takes_config,
-        photo=photo,
     ).report(context)
 
 
@@ -90,6 +83,21 @@ def _recipe(given: ModuleArguments) -> vision.Recipe:
         if not given.model:
             raise UsageError(f"{given.path} {NEEDS_MODEL}")
     return vision.Recipe(given.model, {})
+
+
+def _one_pass(model: torch.nn.Module, given: ModuleArguments, transform: Transform | None) -> ModuleResults:
+    image, ranges = transform.shape() if transform else (None, {})
+    inputs = given.inputs or pretrained.named_inputs(model, given.preprocessor, image)
+    if not inputs and image and len(required := guesses.required_parameters(model)) == 1:
+        inputs = [{"name": required[0], "shape": ["batch", *image]}]
+    ranges |= pretrained.ranges(model, given.preprocessor, given.most_tokens)
+    found = _sized(model, given, inputs, guesses.for_first_layer(model), ranges)
+    photo, notes = _photo(transform, found.inputs)
+    if pretrained.is_pretrained(model) and model.can_generate():
+        notes.append(
+            "A call is one pass through the model. For a library that generates, add --task generate."
+        )
+    return replace(found, photo=photo, notes=found.notes + notes)
 
 
 def _sized(

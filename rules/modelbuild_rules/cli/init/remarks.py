@@ -7,7 +7,8 @@ from modelbuild_rules.cli.init.sentences import MODULES
 from modelbuild_rules.cli.init.sources import Files, Saved
 from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_CONFIG
 
-_TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "spiece.model")
+TOKENIZER = "tokenizer.json"
+_TOKENIZERS = (TOKENIZER, "tokenizer_config.json", "vocab.txt", "spiece.model")
 
 
 def on_checkpoint(saved: Saved, inputs: list[str]) -> Iterator[str]:
@@ -19,10 +20,15 @@ def on_checkpoint(saved: Saved, inputs: list[str]) -> Iterator[str]:
         yield "config.json's `quantization_config` is not applied. Prefer the float model, and `quantize`."
     if config and files.has(ADAPTER_CONFIG):
         yield "An adapter lies beside the model. To merge it, name it as the `adapter` of //model:weights."
-    if config and ("decoder_input_ids" in inputs or files.has("generation_config.json")):
-        yield "A call is one pass through the model. It does not generate, or use generation's settings."
     if activation := _reranker_activation(config):
         yield f"CrossEncoder.predict() applies {activation} to `logits`, and the library does not."
+
+
+def on_generator(files: Files) -> Iterator[str]:
+    if not files.has(TOKENIZER):
+        yield f"There is no {TOKENIZER} beside the model, so the library takes and gives only token ids."
+    if files.table("generation_config.json").get("do_sample"):
+        yield "The model's settings ask for sampling. A library is greedy unless it is given a temperature."
 
 
 def on_graph(

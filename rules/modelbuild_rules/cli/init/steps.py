@@ -37,6 +37,7 @@ class ModuleArguments(Arguments):
     #: The checkpoint or the stored model, if it is on disk.
     path: str = ""
     most_tokens: int | None = None
+    generates: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,5 +66,7 @@ class ModuleResults(SizeResults):
     drop: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
     takes_config: bool = False
+    #: What a generator is given.
+    main_input: str = ""
     #: The attributes of a `preprocess` target that does what the model's own transform does.
     photo: dict[str, Any] | None = None

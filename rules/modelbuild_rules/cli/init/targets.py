@@ -31,6 +31,7 @@ Perform = Callable[[Step], Mapping[str, Any]]
 _PHOTO_DIMS = {"height": {"max": 4096, "typical": 480}, "width": {"max": 4096, "typical": 640}}
 #: How torchvision names the files that it publishes.
 _TORCHVISION_FILE = re.compile(r".*-[0-9a-f]{8}\.pth")
+_TRIALS = {"input_ids": '--text "..."', "input_features": "--audio FILE.wav"}
 _RENAMED = {"T5WithLMHeadModel": "T5ForConditionalGeneration", "LLaMAForCausalLM": "LlamaForCausalLM"}
 
 
@@ -44,6 +45,8 @@ class Request:
     dims: dict[str, int]
     devices: list[str]
     file: str | None = None
+    task: str | None = None
+    bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Draft:
     dims: dict[str, Any]
     #: What was assumed, for the user to check.
     notes: list[str]
+    #: The options of `modelbuild run` that try a library.
+    trial: str | None = None
 
 
 def draft(request: Request, perform: Perform) -> Draft:
@@ -61,12 +66,15 @@ def draft(request: Request, perform: Perform) -> Draft:
         result = _from_hub(sources.Repository(*found), request, perform)
     else:
         result = _from_disk(Path(request.source), request, perform)
-    photo = result.targets.pop(("photo", "onnx"), None)
+    photo, model = result.targets.pop(("photo", "onnx"), None), "//model:onnx"
+    if request.bits:
+        rounded = {"rule": "quantize", "model": ":onnx", "mode": "weights", "bits": request.bits}
+        result.targets["model", f"int{request.bits}"], model = rounded, f"//model:int{request.bits}"
     for device in request.devices or [HOST]:
-        library = {"rule": "tvm_library", "model": "//model:onnx", "device": device, "dims": result.dims}
+        library = {"rule": "tvm_library", "model": model, "device": device, "dims": result.dims}
         result.targets["deploy", device] = library
     if photo:
-        result.targets["photo", "onnx"] = photo
+        result.targets["photo", "onnx"] = {"rule": "preprocess", "model": model, **photo}
         for device in request.devices or [HOST]:
             library = {"rule": "tvm_library", "model": "//photo:onnx", "device": device, "dims": _PHOTO_DIMS}
             result.targets["photo", device] = library
@@ -81,6 +89,8 @@ def _validate(request: Request) -> None:
     for device in request.devices:
         if device not in BUILT_IN:
             raise UsageError(f"--device: unknown device '{device}'. {suggest(device, BUILT_IN)}")
+    if request.task and request.inputs:
+        raise UsageError("--task generate finds the model's inputs itself, and takes no --input")
     names = [spec["name"] for spec in request.inputs]
     for spec in request.inputs:
         if names.count(spec["name"]) > 1:
@@ -91,6 +101,14 @@ def _validate(request: Request) -> None:
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ")
             raise UsageError(f"--input {spec['name']}, {problem['loc'][0]}: {reason}") from None
+
+
+def _refuse_task(request: Request, what: str) -> None:
+    if request.task:
+        raise UsageError(
+            f"--task generate takes the folder or the hub id of a `transformers` model, with its "
+            f"{layout.CONFIG}, and {what} is neither"
+        )
 
 
 def _from_hub(files: sources.Repository, request: Request, perform: Perform) -> Draft:
@@ -128,6 +146,7 @@ def _from_disk(source: Path, request: Request, perform: Perform) -> Draft:
         raise UsageError(f"--file: {path} is not an ONNX file")
     if path.is_dir():
         return _from_folder(sources.Folder(path), request, perform)
+    _refuse_task(request, path.name)
     if not request.model and stored_model_kind(path):
         return _from_stored(path, request, perform)
     saved = sources.from_file(path, request.select)
@@ -139,8 +158,11 @@ def _from_disk(source: Path, request: Request, perform: Perform) -> Draft:
 def _from_onnx(
     files: sources.Files, file: str, path: Path, place: dict[str, str], request: Request, perform: Perform
 ) -> Draft:
+    _refuse_task(request, file)
     if request.model or request.select or request.args or request.inputs:
-        raise UsageError("an ONNX file declares its own model and inputs; it takes only --dim and --device")
+        raise UsageError(
+            "an ONNX file declares its own model. It takes no --model, --select, --arg or --input"
+        )
     config, voice = files.table(layout.CONFIG), files.table(f"{file}.json")
     config, preprocessor = config if "model_type" in config else {}, files.table(layout.PREPROCESSOR)
     settings = voice["inference"] if isinstance(voice.get("inference"), dict) else {}
@@ -171,6 +193,8 @@ def _from_stored(path: Path, request: Request, perform: Perform) -> Draft:
 def _from_folder(files: sources.Files, request: Request, perform: Perform) -> Draft:
     pipeline = sentences.read_pipeline(files)
     saved = sources.from_folder(files, request.select, pipeline.folder)
+    if not saved.config:
+        _refuse_task(request, request.source)
     if request.model:
         note = f"The modules that {sentences.MODULES} lists are left to --model."
         pipeline = sentences.Pipeline(notes=[note] * files.has(sentences.MODULES))
@@ -192,6 +216,7 @@ def _from_checkpoint(
         shapes=saved.shapes,
         path=saved.checkpoint.get("path", ""),
         most_tokens=pipeline.most_tokens,
+        generates=bool(request.task),
     )
     found = from_json(ModuleResults, perform(_probe("module:probe", args)))
     targets: Targets = {("model", "checkpoint"): {"rule": "checkpoint", **saved.checkpoint}}
@@ -207,6 +232,7 @@ def _from_checkpoint(
     }
     targets["model", "onnx"] = {
         "rule": "onnx",
+        "task": request.task,
         "model": found.model,
         "args": found.args,
         "config": saved.config_source if found.takes_config else None,
@@ -215,9 +241,12 @@ def _from_checkpoint(
         "dims": found.sample_dims,
     }
     if found.photo:
-        targets["photo", "onnx"] = {"rule": "preprocess", "model": "//model:onnx", **found.photo}
-    notes = remarks.on_checkpoint(saved, [spec["name"] for spec in found.inputs])
-    return Draft(targets, found.dims, [*found.notes, *pipeline.notes, *notes])
+        targets["photo", "onnx"] = found.photo
+    notes = [*found.notes, *pipeline.notes, *remarks.on_checkpoint(saved, [s["name"] for s in found.inputs])]
+    if not request.task:
+        return Draft(targets, found.dims, notes)
+    trial = _TRIALS.get(found.main_input) if saved.files.has(remarks.TOKENIZER) else None
+    return Draft(targets, found.dims, [*notes, *remarks.on_generator(saved.files)], trial)
 
 
 def _inputs(found: ModuleResults) -> list[dict[str, Any]]:
