@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper
+from onnx import helper, numpy_helper
 from tvm import IRModule, ir, relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
@@ -111,7 +111,7 @@ def _import(
     model: onnx.ModelProto, dims: Dims, for_gpu: bool, limits: Mapping[str, int] | None = None
 ) -> ImportedModel:
     """Which counts `dims` bounds by the names of outputs' axes is known only once the model is imported."""
-    graph = (inliner.inline_local_functions(model) if model.functions else model).graph
+    graph = (ranged_resize.inlined(model) if model.functions else model).graph
     named = {name: symbol(name, n, True) if isinstance(n, SizeRange) else n for name, n in dims.items()}
     shapes = [[named[n] if isinstance(n, str) else n for n in declared_shape(v, dims)] for v in graph.input]
     inputs = [

@@ -24,6 +24,7 @@ from modelbuild_compiler.lowering import (  # noqa: F401
     movement,
     products,
     reductions,
+    resampling,
     state,
     windows,
 )

@@ -56,6 +56,7 @@ class _Rewriter:
         proto = onnx.ModelProto(
             ir_version=old.ir_version,
             opset_import=old.opset_import,
+            functions=old.functions,
             producer_name="modelbuild",
             metadata_props=old.metadata_props,
             graph=graph,
