@@ -22,6 +22,7 @@ _FIELDS = {
     "measurements": dict,
     "counts": dict,
     "warnings": list,
+    "origins": dict,
     "expansion": list,
     "pinned": str,
     "seconds": float,

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _TAIL_LINES = 30
 _TAIL_BYTES = 8000
+#: What a step printed before this line is only for those who open its log.
+_END_OF_TRACE = "end of trace\n"
 
 
 def progress_for(stream: TextIO) -> "Lines":
@@ -27,7 +29,7 @@ def failure_text(failure: ActionFailure) -> str:
         return failure.message
     with open(failure.log, "rb") as log:
         log.seek(max(0, os.path.getsize(failure.log) - _TAIL_BYTES))
-        text = log.read().decode(errors="replace")
+        text = log.read().decode(errors="replace").rpartition(_END_OF_TRACE)[2]
     for warning in failure.reported.get("warnings", ()):
         text = text.replace(f"warning: {warning}\n", "")
     tail = text.rstrip().splitlines()[-_TAIL_LINES:]

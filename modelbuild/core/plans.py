@@ -83,6 +83,8 @@ class Result(TypedDict, total=False):
     #: Each is [in the run itself, when served from the cache].
     counts: dict[str, list[int]]
     warnings: list[str]
+    #: For a place in the user's source, the names of what came from it.
+    origins: dict[str, list[str]]
     expansion: list[StepPlan]
     pinned: str
     seconds: float

@@ -16,6 +16,7 @@ from modelbuild.engine.actions import ActionFailure
 from modelbuild.engine.evaluation import Describe, Evaluation
 from modelbuild.engine.history import History
 from modelbuild.engine.listener import Listener
+from modelbuild.engine.origins import with_origins
 from modelbuild.engine.outputs import Outputs
 from modelbuild.engine.rebuilder import Rebuilder
 from modelbuild.engine.scheduler import Scheduler, Task
@@ -135,6 +136,7 @@ class Build:
             target.failure = ActionFailure(f"{_describe(self.rebuilder.retry)}, {_MAX_PASSES} times in a row")
         if target.failure:
             target.status = "failed"
+            target.failure.message = with_origins(target.failure.message, target, self.targets)
             self.rebuilder.halt()
         elif target.ok:
             self._ok.add(target.label)

@@ -1,7 +1,7 @@
 """What a step's function sees while it runs in a worker."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ class Context:
     """A step reads its inputs, writes files under `out`, and raises `ActionError` to fail.
 
     What it prints goes to its log. A line that begins with `note: ` is also shown while it runs.
+    A failure shows the end of the log, but nothing before a line `end of trace`.
     """
 
     def __init__(self, job: Job, inputs: dict[str, Path], out: Path, scratch: Path) -> None:
@@ -65,6 +66,11 @@ class Context:
         """Shows a warning now and whenever this result is served from the cache."""
         print(f"warning: {message}", file=sys.stderr)
         self._result.setdefault("warnings", []).append(message)
+
+    def origins(self, places: Mapping[str, str]) -> None:
+        """Says where named parts of the outputs came from, for any failure downstream that mentions one."""
+        for name, place in places.items():
+            self._result.setdefault("origins", {}).setdefault(place, []).append(name)
 
     def pin(self, value: str) -> None:
         """Reports what `Step.pin` resolved to."""

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import onnx
 
 from modelbuild.api import ActionError
+from modelbuild_rules.onnx.origins import origins_of
 from modelbuild_rules.shared.checks.signature import InputSpec
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.inference import resolve_casts
@@ -15,8 +16,11 @@ from modelbuild_rules.shared.graphs.inference import resolve_casts
 
 def clean_up(
     proto: onnx.ModelProto, inputs: Sequence[InputSpec], output_names: list[str], prefix: str
-) -> None:
-    """`prefix` is what the exporter put before the names of the model's parameters and modules."""
+) -> dict[str, str]:
+    """`prefix` is what the exporter put before the names of the model's parameters and modules.
+
+    Returns the line of source behind each node, which the graph then no longer holds.
+    """
     graph = proto.graph
     _name_dimensions(graph, inputs)
     _separate_outputs(graph)
@@ -24,11 +28,13 @@ def clean_up(
     walk.prune(graph)
     _name_values(graph, [spec.name for spec in inputs] + output_names, prefix)
     _name_nodes(graph, prefix)
+    origins = origins_of(graph)
     for part in (graph, *(inner for node in walk.all_nodes(graph) for inner in walk.subgraphs(node))):
         del part.value_info[:]
         for item in (part, *part.node, *part.input, *part.output, *part.initializer):
             item.ClearField("metadata_props")
             item.ClearField("doc_string")
+    return origins
 
 
 def inline_constants(graph: onnx.GraphProto, state_names: Collection[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from modelbuild.api import ActionError
+from modelbuild_rules.onnx.fake_quantizers import freeze_fake_quantizers
 from modelbuild_rules.onnx.torchscript import without_script
 from modelbuild_rules.shared.checks.samples import Feed
 from modelbuild_rules.shared.checks.user_errors import users_code
@@ -20,6 +21,7 @@ class DeclaredModel(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, input_names: list[str], outputs: list[str] | None) -> None:
         super().__init__()
         self.model = model = without_script(model)
+        freeze_fake_quantizers(model)
         self.input_names = input_names
         self._declared_outputs = outputs
         self._forward_signature = inspect.signature(model.forward)

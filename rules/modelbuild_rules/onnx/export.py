@@ -12,12 +12,14 @@ from modelbuild.api import ActionError, Context
 from modelbuild_rules.onnx.cleanup import clean_up, inline_constants
 from modelbuild_rules.onnx.declared import PREFIX, DeclaredModel
 from modelbuild_rules.onnx.expected import write_expected
+from modelbuild_rules.onnx.failures import export_failure
+from modelbuild_rules.onnx.learned_scales import has_quantizers, to_integers
 from modelbuild_rules.onnx.opsets import OLDEST_EXPORTED, at_opset, graph_of
 from modelbuild_rules.onnx.state import CarriedState
 from modelbuild_rules.onnx.stateful import StatefulModel
 from modelbuild_rules.onnx.steps import ExportArguments, ExportResults, LoadingResults
 from modelbuild_rules.onnx.stored import model_of
-from modelbuild_rules.onnx.translations import translations
+from modelbuild_rules.onnx.translations import traceable, translations
 from modelbuild_rules.shared.checks.edge_cases import edge_cases
 from modelbuild_rules.shared.checks.samples import Feed, seeded_samples
 from modelbuild_rules.shared.checks.signature import (
@@ -27,7 +29,6 @@ from modelbuild_rules.shared.checks.signature import (
     leave_hints,
     signature_of,
 )
-from modelbuild_rules.shared.checks.user_errors import users_traceback
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import OnnxModel
 
@@ -72,10 +73,12 @@ def _export(
     signature = Signature(inputs, sizes)
 
     proto = graph_of(program, args.opset)
-    clean_up(proto, inputs, list(results), PREFIX)
+    context.origins(clean_up(proto, inputs, list(results), PREFIX))
     if held := state.judge(context, proto.graph):
         return held
     inline_constants(proto.graph, model.model.state_dict().keys())
+    if has_quantizers(proto.graph):
+        to_integers(OnnxModel(proto, context.scratch)).report(context)
     proto = at_opset(proto, args.opset)
     leave_hints(proto, signature)
     if isinstance(model, StatefulModel):
@@ -160,24 +163,19 @@ def trace(
         for spec in inputs
     )
     try:
-        return torch.onnx.export(
-            model,
-            example,
-            dynamic_shapes=(dynamic,) if any(dynamic) else None,
-            opset_version=max(opset, OLDEST_EXPORTED),
-            custom_translation_table=translations(opset),
-            # The optimizer would fold and rename initializers, by their values.
-            optimize=False,
-            verbose=False,
-        )
+        with traceable():
+            return torch.onnx.export(
+                model,
+                example,
+                dynamic_shapes=(dynamic,) if any(dynamic) else None,
+                opset_version=max(opset, OLDEST_EXPORTED),
+                custom_translation_table=translations(opset),
+                # The optimizer would fold and rename initializers, by their values.
+                optimize=False,
+                verbose=False,
+            )
     except Exception as error:
-        causes = list(_causes(error))
-        if isinstance(causes[-1], ActionError):
-            raise causes[-1] from None
-        in_users_code = [text for text in map(users_traceback, causes) if ", in " in text.partition("\n")[0]]
-        raise ActionError(
-            f"PyTorch cannot export the model:\n{(in_users_code or [users_traceback(causes[-1])])[-1]}"
-        ) from None
+        raise export_failure(error) from None
 
 
 def _traced_sizes(
@@ -216,9 +214,3 @@ def _sizes_past_guards(
             found |= {(dim, int(valid.lower) - 1)} if valid.lower > 2 else set()
             found |= {(dim, int(valid.upper) + 1)} if valid.upper < _LARGEST_REPORTED else set()
     yield from sorted(found)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__

@@ -9,6 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from modelbuild.api import ActionError, Context, suggest
+from modelbuild_rules.onnx.learned_scales import has_quantizers
 from modelbuild_rules.onnx.steps import HalfArguments
 from modelbuild_rules.shared.graphs import walk
 from modelbuild_rules.shared.graphs.files import OnnxModel
@@ -23,6 +24,8 @@ _SIMPLE |= {"Reshape", "Shape", "Slice", "Split", "Squeeze", "Sub", "Transpose",
 
 def convert(context: Context) -> None:
     model = OnnxModel.read(context.input("model"))
+    if has_quantizers(model.proto.graph):
+        raise ActionError('the model was trained for int8, and keeps its scales. Remove precision = "fp16".')
     to_half(model, _kept_nodes(model.proto.graph, HalfArguments.of(context).keep_fp32))
     model.write(context.out)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import torch
 
 from modelbuild.api import ActionError
-from modelbuild_rules.onnx import reparametrized
+from modelbuild_rules.onnx import fake_quantizers, reparametrized
 from modelbuild_rules.onnx.steps import LoadingResults
 from modelbuild_rules.shared.checkpoints.adapters import HOW_TO_MERGE, adapter_tensors
 from modelbuild_rules.shared.checks.user_errors import users_code
@@ -38,10 +38,12 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
         key: torch.full_like(wanted[key], torch.nan) for key in wanted if is_for_training(key)
     } | weights
 
+    elastic = fake_quantizers.resized_on_loading(model)
+    elastic.update(key for key, value in wanted.items() if torch.nn.parameter.is_lazy(value))
     misshapen = {
         key: f"{key}: {list(weights[key].shape)} in the weights, {list(value.shape)} in the model"
         for key, value in wanted.items()
-        if key in weights and not torch.nn.parameter.is_lazy(value) and weights[key].shape != value.shape
+        if key in weights and key not in elastic and weights[key].shape != value.shape
     }
     with users_code("the weights could not be loaded"):
         # The model's own hooks may accept older keys, so its verdict counts rather than a difference of sets.
@@ -53,6 +55,7 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> LoadingResults:
     }
     if any(problems.values()):
         advice = _adapter_advice(weights, result.unexpected_keys)
+        advice = advice or fake_quantizers.advice(result.unexpected_keys)
         advice = advice or reparametrized.advice(result.missing_keys, result.unexpected_keys) or _ADVICE
         raise ActionError(f"{_report(type(model).__name__, problems, removed, added)}\n{advice}")
     return LoadingResults(

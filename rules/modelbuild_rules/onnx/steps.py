@@ -46,5 +46,13 @@ class ExportResults(Results):
 
 
 @dataclass(frozen=True, kw_only=True)
+class QuantizedResults(Results):
+    """For a model from quantization-aware training."""
+
+    int8_layers: int
+    float_layers: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class HalfArguments(Arguments):
     keep_fp32: list[str]

@@ -13,6 +13,7 @@ from modelbuild.api import ActionError, Context
 from modelbuild_compiler.feedback import Feedback
 from modelbuild_rules.onnx.expected import read_expected
 from modelbuild_rules.onnx.half import with_rounding
+from modelbuild_rules.onnx.learned_scales import has_quantizers
 from modelbuild_rules.shared.checks.divergence import first_drift
 from modelbuild_rules.shared.checks.edge_cases import edge_cases, is_answer
 from modelbuild_rules.shared.checks.judge import judge, judge_edge_case, judge_onnx_cost
@@ -27,7 +28,7 @@ from modelbuild_rules.shared.checks.samples import (
 )
 from modelbuild_rules.shared.checks.signature import signature_of
 from modelbuild_rules.shared.checks.steps import CheckArguments, Limits
-from modelbuild_rules.shared.checks.tolerance import FP32, FP64, TO_FP16, float_tolerance
+from modelbuild_rules.shared.checks.tolerance import FP32, FP64, TO_FP16, float_tolerance, tolerance_for
 from modelbuild_rules.shared.checks.verdict import Comparison, assess
 from modelbuild_rules.shared.graphs.files import OnnxModel
 
@@ -97,7 +98,9 @@ def verify(context: Context) -> None:
     def compared(samples: Samples, expected: list[Feed]) -> Comparison:
         sides = ("PyTorch", "the fp16 model" if is_half else "ONNX Runtime")
         actual = [run(feed) for feed in samples.feeds]
-        return Comparison(sides, samples, list(map(_unsqueezed, expected, actual)), actual, tolerance, rerun)
+        # PyTorch multiplies by a scale's inverse where ONNX divides, so a few values round the other way.
+        allowed = tolerance_for(model, samples, actual) if has_quantizers(model.proto.graph) else tolerance
+        return Comparison(sides, samples, list(map(_unsqueezed, expected, actual)), actual, allowed, rerun)
 
     samples, seeded = samples_for(context, signature), seeded_samples(signature)
     by_number = read_expected(context.input("expected"))

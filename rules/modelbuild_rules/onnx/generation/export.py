@@ -41,7 +41,7 @@ def export(context: Context) -> None:
     program = trace(decoder, (*example, *(cache.contiguous() for cache in past)), tuple(inputs), args.opset)
     proto = program.model_proto
     del program
-    clean_up(proto, inputs, ["logits", *state.values()], PREFIX)
+    context.origins(clean_up(proto, inputs, ["logits", *state.values()], PREFIX))
     inline_constants(proto.graph, decoder.model.state_dict().keys())
     folder = context.input("companions")
     Feedback(state, generation_of(context, decoder, logits.shape[-1], folder)).store(proto)

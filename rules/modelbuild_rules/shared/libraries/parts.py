@@ -13,6 +13,7 @@ from modelbuild.runtime.api import PARAMETERS_FILE
 from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.parameters import all_nodes
+from modelbuild_rules.shared.checks.user_errors import log_trace
 
 GRAPH_FILE = "graph.onnx"
 
@@ -38,4 +39,5 @@ def compiler_errors() -> Iterator[None]:
     try:
         yield
     except CompileError as error:
-        raise ActionError(str(error)) from None
+        log_trace(error)
+        raise ActionError("\n".join(filter(None, [str(error), error.advice]))) from None
