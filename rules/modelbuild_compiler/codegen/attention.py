@@ -28,7 +28,7 @@ from modelbuild_compiler.codegen.writer import (
     spread,
 )
 from modelbuild_compiler.ir.extents import ceil_div
-from modelbuild_compiler.ir.kernel import Attention, Kernel
+from modelbuild_compiler.ir.kernel import ABSORBING, Attention, Kernel
 from modelbuild_compiler.ir.view import Buffer, View
 from modelbuild_compiler.sizes import upper
 from modelbuild_compiler.target.processor import Processor
@@ -91,22 +91,34 @@ class _Task:
     def of_key(self, view: View, key: Expr) -> Expr:
         return self.writer.let(view.offset + dot([*self.at[:2], key], view.strides[:3]))
 
+    @property
+    def core(self) -> Attention:
+        assert isinstance(self.kernel.core, Attention)
+        return self.kernel.core
+
     def score(self, product: Expr) -> Expr:
-        core = self.kernel.core
-        assert isinstance(core, Attention)
+        core = self.core
         if not core.softcap:
             return product * number(core.scale, product)
         bounded = approximations.tanh(self.writer, product * number(core.scale / core.softcap, product))
         return bounded * number(core.softcap, product)
 
-    def shown(self, bias: Expr, otherwise: Expr) -> Expr:
-        """1 in the lanes that the bias does not hide."""
-        return tirx.Select(tirx.EQ(bias, number(-np.inf, bias)), otherwise, number(1, bias))
+    def shown(self, bias: Expr, otherwise: Expr, hidden: Expr | None = None) -> Expr:
+        """1 in the lanes where the bias is above `hidden`."""
+        return tirx.Select(
+            bias <= (self.filled(-np.inf) if hidden is None else hidden), otherwise, number(1, bias)
+        )
 
     def inverse(self, total: Expr) -> Expr:
-        """A query from which every key is hidden gives zeros."""
         total = self.writer.let(total)
+        if self.core.undefined == "nan":
+            return self.writer.let(number(1, total) / total)
         return self.writer.let(tirx.Select(tirx.EQ(total, number(0, total)), total, number(1, total) / total))
+
+    def weighed(self, value: Expr, inverse: Expr) -> Expr:
+        if self.core.undefined == "guarded":
+            return tirx.Select(inverse > self.filled(0), value * inverse, self.filled(0))
+        return value * inverse
 
     def store(self, head: Expr, position: Expr, column: Expr, value: Expr) -> None:
         def locate(view: View) -> tuple[Expr, int]:
@@ -147,7 +159,9 @@ class _FewQueries(_Task):
             for head, sums in enumerate(totals):
                 factor = spread(writer.load(factors, head), lanes)
                 for n, total in enumerate(sums):
-                    self.store(head, self.at[3], (part * width + n) * lanes, total.value * factor)
+                    self.store(
+                        head, self.at[3], (part * width + n) * lanes, self.weighed(total.value, factor)
+                    )
 
     def _scores(self, head: Expr, start: Expr, first: Variable, end: Variable) -> Expr:
         """Of a vector of keys. It widens the span from `first` to `end` to them, unless all are hidden."""
@@ -215,7 +229,7 @@ class _ManyQueries(_Task):
         with writer.loop(tirx.Div(self.length + (block - 1), index(block))) as part:
             start = writer.let(index(part * block))
             count = writer.let(least(self.length - start, block))
-            with writer.when(self._any_shown(start, count, vectors)):
+            with writer.when(self._any_shown(start, count, vectors, peaks)):
                 with writer.loop(tirx.Div(count + (keys - 1), index(keys))) as step:
                     self._products(queries, scores, start, step * keys, keys, vectors)
                 with writer.loop(vectors) as vector:
@@ -230,7 +244,7 @@ class _ManyQueries(_Task):
         with writer.loops([vectors, values.shape[3] // lanes]) as (vector, part):
             factor = self.inverse(writer.load(totals, vector * lanes, lanes))
             starts = [(part * lanes + n) * tile + vector * lanes for n in range(lanes)]
-            rows = [writer.load(results, at, lanes) * factor for at in starts]
+            rows = [self.weighed(writer.load(results, at, lanes), factor) for at in starts]
             for n, row in enumerate(_transposed(writer, rows)):
                 writer.store(square, n * lanes, row, lanes)
             first = self.at[3] + vector * lanes
@@ -243,13 +257,17 @@ class _ManyQueries(_Task):
         offset = self.of_query(view, 0, self.at[3] + lane) + key * view.strides[4]
         return spread(self.writer.load(view.buffer, offset, self.lanes, view.strides[3]), self.lanes)
 
-    def _any_shown(self, start: Expr, count: Expr, vectors: int) -> Expr:
+    def _any_shown(self, start: Expr, count: Expr, vectors: int, peaks: tirx.Buffer) -> Expr:
+        """A finite mask hides a key only from a query that has seen an unmasked one."""
         if not self.bias:
             return True
-        shown = self.writer.variable(self.filled(0))
-        with self.writer.loops([count, vectors if self.bias.strides[3] else 1]) as (key, vector):
-            shown.set(self.shown(self._bias(start + key, vector * self.lanes), shown.value))
-        return add_lanes(self.writer, [shown.value]) > 0
+        writer, shown = self.writer, self.writer.variable(self.filled(0))
+        with writer.loop(vectors if self.bias.strides[3] else 1) as vector:
+            has_seen = writer.load(peaks, vector * self.lanes, self.lanes) > self.filled(ABSORBING / 2)
+            hidden = writer.let(tirx.Select(has_seen, self.filled(ABSORBING), self.filled(-np.inf)))
+            with writer.loop(count) as key:
+                shown.set(self.shown(self._bias(start + key, vector * self.lanes), shown.value, hidden))
+        return add_lanes(writer, [shown.value]) > 0
 
     def _products(
         self, queries: Buffer, scores: Buffer, start: Expr, first: Expr, count: int, vectors: int

@@ -32,7 +32,7 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.Reduction: ("Reduction", ("combine", "body")),
     cores.Contraction: ("Contraction", ("batch", "windows", "depth")),
     cores.GroupedProduct: ("GroupedProduct", ("bits", "zero")),
-    cores.Attention: ("Attention", ("scale", "softcap")),
+    cores.Attention: ("Attention", ("scale", "softcap", "undefined")),
     cores.Stencil: ("Stencil", ("combine", "windows")),
     cores.Resampling: ("Resampling", ()),
     cores.Selection: ("Selection", ("largest",)),

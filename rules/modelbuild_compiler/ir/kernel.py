@@ -10,6 +10,9 @@ from modelbuild_compiler.ir.formula import Formula, views_of, with_views
 from modelbuild_compiler.ir.view import Buffer, Shape, SizeBuffer, View, size_buffer
 from modelbuild_compiler.sizes import Extent, Symbol, larger, symbols_of, upper, varies
 
+#: Adding this to a score of attention gives the same as putting it in the score's place.
+ABSORBING = -1e30
+
 
 @dataclass(frozen=True)
 class Window:
@@ -110,6 +113,8 @@ class Attention:
 
     scale: float
     softcap: float
+    #: What a query gives from which every key is hidden. `guarded` gives zeros for a score of NaN too.
+    undefined: Literal["nan", "zeros", "guarded"]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ class Lowering:
     grouped: dict[Buffer, GroupedWeights] = field(default_factory=dict)
     #: For each cache that nothing has been appended to yet: its past, and its whole room.
     growing: dict[View, View] = field(default_factory=dict)
+    #: The operator that first gave each result, its call and its arguments.
+    origins: dict[View, tuple[str, "Call", tuple[Any, ...]]] = field(default_factory=dict)
 
     def encoded(self, view: View) -> Encoded:
         return self.encodings.get(view) or Encoded.plain(self.program, view)

@@ -77,9 +77,11 @@ def lower(module: IRModule, processor: Processor, carried: Carried = NOTHING_CAR
             raise UnsupportedOperators(
                 [UnsupportedNode(expr.op.name, "one that TVM imports but cannot lower")]
             )
-        return RULES[expr.op.name](
-            lowering, Call(expr.attrs, *_tensors(expr.ty)[0]), *map(value_of, expr.args)
-        )
+        call, arguments = Call(expr.attrs, *_tensors(expr.ty)[0]), tuple(map(value_of, expr.args))
+        result = RULES[expr.op.name](lowering, call, *arguments)
+        if isinstance(result, View) and result not in (each for each in arguments if isinstance(each, View)):
+            lowering.origins.setdefault(result, (expr.op.name.removeprefix("relax."), call, arguments))
+        return result
 
     for block in main.body.blocks:
         for binding in block.bindings:

@@ -14,7 +14,7 @@ from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.kernel import Contraction, Window
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
-from modelbuild_compiler.lowering import grouped
+from modelbuild_compiler.lowering import attention, grouped
 from modelbuild_compiler.lowering.context import Call, Lowering, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
 from modelbuild_compiler.lowering.reductions import combine_trailing, reduce
@@ -32,6 +32,8 @@ def _matmul(lowering: Lowering, call: Call, left: View, right: View) -> View:
         return lowering.program.scalar(0, call.dtype).broadcast(call.shape)
     if packed := grouped.product(lowering, left, right, call.shape):
         return packed
+    if attended := attention.spelled_out(lowering, left, right, call.shape):
+        return attended
     data, weights = lowering.encoded(left), lowering.encoded(right)
     if left.rank == 1:
         data = data.viewed(lambda view: view.splice(0, 0, [1]))
