@@ -28,7 +28,7 @@ def under_softmax(lowering: Lowering, weights: View) -> tuple[Scores, bool] | No
     match origins.get(weights):
         case "nn.softmax", call, (given,) if int(call.attrs.axis) % given.rank == given.rank - 1:
             scores = _scores(lowering, given)
-            return scores and (scores, guarded)
+            return (scores, guarded) if scores else None
     return None
 
 
