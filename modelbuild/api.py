@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         Step,
         UserCode,
     )
-    from modelbuild.core.views import MetricColumn, MetricCurves
+    from modelbuild.core.views import MetricBars, MetricColumn, MetricCurves
     from modelbuild.execution.workers.context import Context
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "Inherited",
     "Input",
     "MachineError",
+    "MetricBars",
     "MetricColumn",
     "MetricCurves",
     "Needs",

@@ -108,6 +108,12 @@ class Session:
         """Runs a step afresh in a worker and gives what it reported. What it reads is built first."""
         return self._run_step(json.loads(digests.encode(step.plan())), self.options(), fresh=True).metrics()
 
+    def attach(self, label: str, measurements: Mapping[str, Any]) -> None:
+        """Gives `report` more measurements of a built target, which it shows until the target changes."""
+        with self.exclusive():
+            graph, build = self.dry_run([label])
+            self.history().attach(build.targets[graph["requested"][0]], measurements)
+
     def records(self, namespace: str) -> "Records":
         from modelbuild.cache.records import Records
 

@@ -25,4 +25,17 @@ class MetricCurves:
     note: str = ""
 
 
-MetricView = MetricColumn | MetricCurves
+@dataclass(frozen=True)
+class MetricBars:
+    """A section for each target that has `metric`: rows of `[name, seconds, share, caption]`.
+
+    A bar is as long as its seconds, and `share` of it is filled. The caption follows that percentage.
+    """
+
+    metric: str
+    #: The target's label follows it.
+    heading: str
+    note: str = ""
+
+
+MetricView = MetricColumn | MetricCurves | MetricBars

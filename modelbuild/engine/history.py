@@ -5,7 +5,7 @@ It never decides what runs.
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NotRequired, TypedDict
 
@@ -55,6 +55,21 @@ class History:
             return json.loads(self._records.get(label))
         except ValueError:
             return None
+
+    @cached_property
+    def _attached(self) -> Journal:
+        return self._open("measurements")
+
+    def attach(self, target: Target, measurements: Mapping[str, Any]) -> None:
+        self._attached.set(
+            target.label, digests.encode([target.files, self.attached(target) | {**measurements}])
+        )
+        self._attached.compact()
+
+    def attached(self, target: Target) -> dict[str, Any]:
+        """What commands have measured of the very files that a target has now."""
+        files, measurements = json.loads(self._attached.get(target.label) or "[null, null]")
+        return measurements if target.ok and files == target.files else {}
 
     def last_build(self) -> tuple[float, list[str]] | None:
         """When it began, and what it was asked for."""

@@ -7,6 +7,7 @@ from modelbuild.core.plans import Graph
 from modelbuild.report.facts import Row, Span
 
 _CHARACTER = 7.3
+_LONGEST_NAME = 44
 _NODE_HEIGHT, _ROW_GAP, _COLUMN_GAP = 42, 14, 36
 
 
@@ -111,3 +112,21 @@ def curves(series: Mapping[str, Sequence[Sequence[float]]], unit: str) -> str:
         caption = f"{escape(name)}<br><span>{first * 1e6:.3g} µs → {best * 1e6:.3g} µs</span>"
         figures.append(f"<figure>{_svg(230, 98, name, parts)}<figcaption>{caption}</figcaption></figure>")
     return f'<div class="figures">{"".join(figures)}</div>'
+
+
+def bars(rows: Sequence[tuple[str, float, float, str]]) -> str:
+    """Each row is a name, its seconds, the share of its bar to fill, and a caption for that share."""
+    names = [name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}" for name, *_ in rows]
+    left, width = 90 + _CHARACTER * max(map(len, names)), 300
+    longest, parts, right = max(row[1] for row in rows) or 1, [], 0.0
+    for line, (short, (name, seconds, share, caption)) in enumerate(zip(names, rows, strict=True)):
+        y, length, note = 18 * line, max(width * seconds / longest, 1), f"{share:.0%} {caption}"
+        parts += [
+            _text(0, y + 12, short),
+            _text(left - 8, y + 12, f"{seconds * 1000:.3f} ms", "end"),
+            _box(left, y + 1, length, 14, "rest", name),
+            _box(left, y + 1, length * min(share, 1), 14, "filled", name),
+            _text(left + length + 6, y + 12, note, "faint"),
+        ]
+        right = max(right, left + length + 6 + _CHARACTER * len(note))
+    return f'<div class="scroll">{_svg(right, 18 * len(rows), "times", parts)}</div>'

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from modelbuild.core.plans import Digest, Graph
 from modelbuild.core.sizes import show_size
-from modelbuild.core.views import MetricColumn, MetricCurves, MetricView
+from modelbuild.core.views import MetricBars, MetricColumn, MetricCurves, MetricView
 from modelbuild.engine.build import Build
 from modelbuild.engine.history import History, Past
 from modelbuild.engine.targets import Target
@@ -58,12 +58,12 @@ class Facts(NamedTuple):
             if isinstance(view, MetricColumn) and any(view.metric in row.metrics for row in self.rows)
         ]
 
-    def curves(self) -> list[tuple[Row, MetricCurves]]:
+    def charts(self) -> list[tuple[Row, MetricCurves | MetricBars]]:
         return [
             (row, view)
             for row in self.rows
             for view in self.views
-            if isinstance(view, MetricCurves) and row.metrics.get(view.metric)
+            if not isinstance(view, MetricColumn) and row.metrics.get(view.metric)
         ]
 
     def stages(self) -> tuple[list[str], list[list[str]]]:
@@ -89,6 +89,8 @@ def gather(
     began, _ = history.last_build() or (0.0, [])
     pasts = {label: past for label in build.targets if (past := history.of(label))}
     rows = [_row(target, pasts.get(label), began, build) for label, target in build.targets.items()]
+    for row in rows:
+        row.metrics.update(history.attached(build.targets[row.label]))
     latest = max((past["build"] for past in pasts.values() if _runs(past)), default=0.0)
     spans = [
         Span(label, step, start - latest, end - latest)

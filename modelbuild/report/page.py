@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from importlib import resources
 
+from modelbuild.core.views import MetricCurves
 from modelbuild.report import charts
 from modelbuild.report.facts import Facts
 
@@ -58,9 +59,10 @@ def _sections(facts: Facts) -> Iterator[str]:
         yield f"<p>The build of {escape(moment)}. Its critical path, in orange, took {path:.1f} s.</p>"
         yield f'<div class="scroll">{charts.timeline(sorted(longest, key=lambda span: span.start))}</div>'
 
-    for row, view in facts.curves():
+    for row, view in facts.charts():
         yield f"<h2>{escape(f'{view.heading} {row.label}')}</h2><p>{escape(view.note)}</p>"
-        yield charts.curves(row.metrics[view.metric], view.unit)
+        values = row.metrics[view.metric]
+        yield charts.curves(values, view.unit) if isinstance(view, MetricCurves) else charts.bars(values)
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> str:

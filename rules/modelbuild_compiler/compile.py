@@ -18,14 +18,13 @@ from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.feedback import PAST, Feedback
 from modelbuild_compiler.frontend.importer import ImportedModel, import_model
 from modelbuild_compiler.frontend.interface import Carried, TensorSpec, carried_by
-from modelbuild_compiler.ir.kernel import Control, FallbackKernel, Kernel
+from modelbuild_compiler.ir.kernel import FallbackKernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.lowering.module import lower
-from modelbuild_compiler.schedule.context import by_rule, work
+from modelbuild_compiler.schedule.context import work
 from modelbuild_compiler.schedule.fallback import iterations
 from modelbuild_compiler.schedule.records import TuningResults, applicable
-from modelbuild_compiler.schedule.rules import append_scheduled
-from modelbuild_compiler.schedule.tying import look_up_in_panels
+from modelbuild_compiler.schedule.rules import schedule_program
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
@@ -94,7 +93,7 @@ def _compile_cpu(
     symbol: str,
 ) -> tuple[LibraryCode, int, int, list[str]]:
     processor = processor_of(machine)
-    program = lower(model.module, processor, carried)
+    program = lower(model.module, processor, carried, model.nodes)
     kernels = kernels_of(program, machine)
     fallback = [k for k in program.kernels if isinstance(k, FallbackKernel) and not k.writes[0].static]
     recorded, warnings = applicable(kernels, schedules)
@@ -102,17 +101,7 @@ def _compile_cpu(
     warnings += _slow_operators(fallback, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
     warnings += _expanded_weights(program)
 
-    unscheduled = program.kernels
-    program.restart([])
-    for kernel in unscheduled:
-        if isinstance(kernel, Kernel):
-            append_scheduled(program, kernel, processor, choosers.get(kernel.anonymous(), by_rule))
-        else:
-            program.kernels.append(kernel)
-        if isinstance(kernel, Control) and kernel.kind == "repeat":
-            program.forget()
-    look_up_in_panels(program)
-
+    program = schedule_program(program, processor, choosers)
     plan = Plan(program, processor, cpu_target(machine), symbol, separate=arrays is None)
     embedded = (
         None if arrays is None else dict(zip((v.buffer for v in program.parameters), arrays, strict=True))

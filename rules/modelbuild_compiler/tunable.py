@@ -17,7 +17,7 @@ from modelbuild_compiler.emit.tables import Declarations
 from modelbuild_compiler.frontend.importer import import_model
 from modelbuild_compiler.frontend.interface import TensorSpec
 from modelbuild_compiler.ir.identity import from_json, kernel_id, kind_of, to_json
-from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
 from modelbuild_compiler.lowering.module import lower
@@ -47,15 +47,7 @@ class TunableKernel:
 
     @property
     def description(self) -> str:
-        kernel = self.kernel
-        shapes = [
-            "x".join(str(typical(n)) + "~" * varies(n) for n in view.shape) or "1"
-            for view in (*kernel.inputs[:2], kernel.out)
-        ]
-        dtype = (kernel.inputs or [kernel.out])[0].dtype
-        return " ".join(
-            [kind_of(kernel), dtype, *([", ".join(shapes[:-1]), "->"] if kernel.inputs else []), shapes[-1]]
-        )
+        return describe(self.kernel)
 
     @property
     def work(self) -> int:
@@ -138,6 +130,21 @@ class TunableKernel:
         append_scheduled(program, kernel, self._processor, chooser)
         program.outputs.append(_flat(kernel.out.buffer))
         return program
+
+
+def describe(kernel: Kernel | FallbackKernel) -> str:
+    """Its kind, then the type and the shapes that it works on."""
+    if isinstance(kernel, FallbackKernel):
+        kind, out = f"fallback-{kernel.name}", kernel.outputs[0]
+    else:
+        kind, out = kind_of(kernel), kernel.out
+    *given, result = (
+        "x".join(str(typical(n)) + "~" * varies(n) for n in view.shape) or "1"
+        for view in (*kernel.inputs[:2], out)
+    )
+    return " ".join(
+        [kind, (kernel.inputs or [out])[0].dtype, *([", ".join(given), "->"] if given else []), result]
+    )
 
 
 def _flat(buffer: Buffer) -> View:

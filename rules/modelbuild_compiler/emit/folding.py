@@ -40,13 +40,17 @@ def _compiled(kernels: Sequence[Kernel | FallbackKernel]) -> tuple[tvm.runtime.M
     target = Target({"kind": "llvm", "opt-level": 1})
     distinct = {identity(kernel): kernel for kernel in kernels}
     names: dict[object, str] = {key: f"fold_{number}" for number, key in enumerate(distinct)}
+    functions = {names[key]: function_of(kernel, _ANY_HOST, target) for key, kernel in distinct.items()}
+    return callable_here(functions, target), names
+
+
+def callable_here(functions: Mapping[str, tirx.PrimFunc], target: Target) -> tvm.runtime.Module:
+    """Compiles functions of flat buffers into this process."""
     module = IRModule(
         {
-            names[key]: function_of(kernel, _ANY_HOST, target).with_attr(
-                {"global_symbol": names[key], "target": target.with_host(target)}
-            )
-            for key, kernel in distinct.items()
+            name: function.with_attr({"global_symbol": name, "target": target.with_host(target)})
+            for name, function in functions.items()
         }
     )
     module = tirx.transform.LowerTVMBuiltin()(tirx.transform.MakePackedAPI()(module))
-    return generate({name.name_hint: function for name, function in module.functions_items()}, target), names
+    return generate({name.name_hint: function for name, function in module.functions_items()}, target)

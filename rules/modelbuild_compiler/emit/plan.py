@@ -40,6 +40,7 @@ class Location:
 class Invocation:
     routine: Routine
     arguments: tuple[Location, ...]
+    kernel: Kernel | FallbackKernel
 
 
 @dataclass(frozen=True)
@@ -154,8 +155,10 @@ class Plan:
             **dict(self._places.items()),
         }
         calls = [
-            Invocation(routine, tuple(places[key] for key in keys)) if routine else None
-            for routine, keys in zip(routines, arguments, strict=True)
+            Invocation(routine, tuple(places[key] for key in keys), kernel)
+            if routine and not isinstance(kernel, Control)
+            else None
+            for kernel, routine, keys in zip(kernels, routines, arguments, strict=True)
         ]
         return EntryPoint(self._with_tests(kernels, calls, results), arena_bytes)
 

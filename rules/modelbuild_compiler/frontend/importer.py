@@ -75,6 +75,8 @@ class ImportedModel:
     constants: list[TensorSpec]
     #: Those of the inputs' dimensions that vary.
     dims: dict[str, SizeRange]
+    #: The name of the node that each variable is a result of. The bindings before it are that node's too.
+    nodes: Mapping[ir.Var, str]
 
 
 def import_model(model: onnx.ModelProto, dims: Dims, for_gpu: bool = False) -> ImportedModel:
@@ -152,7 +154,7 @@ def _import(
     if limits is None and (found := {count: most[name] for count, name in names.items() if name in most}):
         return _import(model, dims, for_gpu, found)
     importer.counts.require_bounds(names)
-    return ImportedModel(builder.get(), inputs, outputs, parameters, constants, ranges)
+    return ImportedModel(builder.get(), inputs, outputs, parameters, constants, ranges, importer.nodes)
 
 
 def _count_names(graph: onnx.GraphProto, results: Sequence[Any], counts: Counts) -> dict[str, str]:
@@ -176,6 +178,7 @@ class _Importer:
         self.counts = Counts(self.builder, limits)
         self._opset, self._for_gpu = opset, for_gpu
         self._known = KnownSizes()
+        self.nodes: dict[ir.Var, str] = {}
         self._tvm_converters = _get_convert_map()
         self._attributes = ONNXGraphImporter({}, {})._parse_attr
 
@@ -193,6 +196,8 @@ class _Importer:
                 if any(node.output[len(results) :]):
                     raise CompileError(f"only its first {len(results)} outputs are supported")
                 values.update((n, self.widen(r)) for n, r in zip(node.output, results, strict=False) if n)
+                for value in filter(lambda each: isinstance(each, ir.Var), map(values.get, node.output)):
+                    self.nodes.setdefault(value, node.name or node.output[0])
                 counted.follow_mask(given, values.get(node.output[0]))
             except DimensionError as error:
                 error.args = (f"cannot compile {node_name(node)} ({node.op_type}): {error}",)
@@ -266,11 +271,12 @@ class _Importer:
         """Runs nodes that are not the model's own, and so have an opset of their own."""
         values = (None if value is None else self.widen(value) for value in inputs)
         given = dict(zip_longest((value.name for value in graph.input), values))
-        outer, self._opset = self._opset, opset
+        outer = self._opset, self.nodes
+        self._opset, self.nodes = opset, {}
         try:
             return self.run(graph, given)
         finally:
-            self._opset = outer
+            self._opset, self.nodes = outer
 
     def _nested(self, node: Node, scope: MutableMapping[str, Any]) -> list[Any]:
         def run(graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:

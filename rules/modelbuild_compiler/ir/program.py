@@ -1,5 +1,6 @@
 """A list of kernels in the order that they run, and the operations that append to it."""
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
@@ -43,6 +44,10 @@ class Program:
         self.kernels: list[Step] = []
         #: Static matrices [K, N], and the panels [N / width, K / group, width, group] that products read.
         self.packed: dict[View, View] = {}
+        #: For each buffer, the name of the node that it was made for, and its kernel before any fusion.
+        self.origins: dict[Buffer, tuple[str, Step]] = {}
+        #: The program that this one is a schedule of.
+        self.unscheduled: Program | None = None
         self._next_number = first_number
         self._results: dict[object, View] = {}
         self._sizes: dict[Buffer, Extent] = {}
@@ -234,6 +239,14 @@ class Program:
                 View.dense(place.buffer, [place.buffer.size]),
             )
             self.kernels.append(Kernel(core, (source,), formula.core(place.dtype).formula(), whole))
+
+    def for_scheduling(self) -> "Program":
+        """A program with the same tensors and no kernel yet. This one stays as it is."""
+        program = copy.copy(self)
+        vars(program).update({name: copy.copy(value) for name, value in vars(self).items()})
+        program.restart([])
+        program.unscheduled = self
+        return program
 
     def restart(self, kernels: list[Step]) -> None:
         """Replaces the kernels. Results that were asked for before may be gone, so they are forgotten."""

@@ -1,6 +1,7 @@
 """Lowers the `main` of an imported module to a program of fused kernels, not yet scheduled."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,7 +35,13 @@ from modelbuild_compiler.sizes import size_behind, variable, varies
 from modelbuild_compiler.target.processor import Processor
 
 
-def lower(module: IRModule, processor: Processor, carried: Carried = NOTHING_CARRIED) -> Program:
+def lower(
+    module: IRModule,
+    processor: Processor,
+    carried: Carried = NOTHING_CARRIED,
+    nodes: Mapping[ir.Var, str] | None = None,
+) -> Program:
+    """`nodes` are those of an `ImportedModel`."""
     module = relax.transform.LegalizeOps(skip_ops=sorted(name for name in RULES if PREFIX not in name))(
         module
     )
@@ -83,6 +90,7 @@ def lower(module: IRModule, processor: Processor, carried: Carried = NOTHING_CAR
             lowering.origins.setdefault(result, (expr.op.name.removeprefix("relax."), call, arguments))
         return result
 
+    named = 0
     for block in main.body.blocks:
         for binding in block.bindings:
             value = value_of(binding.value)
@@ -90,9 +98,13 @@ def lower(module: IRModule, processor: Processor, carried: Carried = NOTHING_CAR
                 # It gives the same sizes by other formulas.
                 value = lowering.rearrange(value, partial(replace, shape=_tensors(binding.var.ty)[0][0]))
             values[binding.var] = value
+            if nodes and binding.var in nodes:
+                program.origins |= {k.writes[0]: (nodes[binding.var], k) for k in program.kernels[named:]}
+                named = len(program.kernels)
     result = value_of(main.body.body)
     inputs = [values[given] for given in main.params]
     state.declare_results(program, inputs, result if isinstance(result, tuple) else [result], carried)
+    program.origins |= {kernel.writes[0]: ("", kernel) for kernel in program.kernels[named:]}
     fuse(program)
     return program
 

@@ -1,6 +1,6 @@
 """Which rule schedules each kind of kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from modelbuild_compiler.ir import kernel as cores
 from modelbuild_compiler.ir.kernel import Kernel
@@ -15,6 +15,7 @@ from modelbuild_compiler.schedule import (
     winograd,
 )
 from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule, processor_for
+from modelbuild_compiler.schedule.tying import look_up_in_panels
 from modelbuild_compiler.target.processor import Processor
 
 _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
@@ -34,6 +35,20 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
     cores.Attention: attention.schedule,
     cores.WinogradInput: pointwise.schedule,
 }
+
+
+def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[Kernel, Chooser]) -> Program:
+    """`choosers` are by anonymous kernel. The rule decides for the others."""
+    program = lowered.for_scheduling()
+    for kernel in lowered.kernels:
+        if isinstance(kernel, Kernel):
+            append_scheduled(program, kernel, processor, choosers.get(kernel.anonymous(), by_rule))
+        else:
+            program.kernels.append(kernel)
+        if isinstance(kernel, cores.Control) and kernel.kind == "repeat":
+            program.forget()
+    look_up_in_panels(program)
+    return program
 
 
 def append_scheduled(program: Program, kernel: Kernel, processor: Processor, chooser: Chooser) -> None:

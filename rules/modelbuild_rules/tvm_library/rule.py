@@ -12,6 +12,7 @@ from modelbuild.api import (
     BadAttribute,
     Dep,
     Input,
+    MetricBars,
     MetricColumn,
     Needs,
     Output,
@@ -53,6 +54,11 @@ class TvmLibrary(PythonRule):
         MetricColumn("one_core_ms", "on one core (ms)"),
         MetricColumn("reference_one_core_ms", "stage before (ms)"),
         MetricColumn("verified", "verified"),
+        MetricBars(
+            "profile",
+            "Profile of",
+            "Each layer's time in `bench --profile`. Blue is what it would take at this machine's peak.",
+        ),
     )
 
     model: Annotated[Dep, Needs("onnx")]

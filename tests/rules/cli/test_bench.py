@@ -37,7 +37,7 @@ dims = { batch = 3 }
 """
 
 
-def test_a_library_beside_onnx_runtime_and_pytorch(workspace):
+def test_a_library_beside_its_peers(workspace):
     workspace.write("buildfile.toml", BUILD_FILE)
     weights = {"weight": np.eye(4, 8, dtype=np.float32), "bias": np.ones(4, np.float32)}
     workspace.write("linear.safetensors", safetensors.numpy.save(weights))
@@ -45,16 +45,20 @@ def test_a_library_beside_onnx_runtime_and_pytorch(workspace):
         workspace.run("bench", ":library", "--json", "--threads", 1, "--seconds", 0.1).stdout
     )
     assert (figures["label"], figures["threads"], figures["inputs"]) == ("//:library", 1, {"x": [3, 8]})
-    assert list(figures["runtimes"]) == ["modelbuild", "onnxruntime", "pytorch"]
+    assert list(figures["runtimes"]) == ["modelbuild", "onnxruntime", "openvino", "pytorch"]
     assert all(min(found.values()) > 0 for found in figures["runtimes"].values())
     ours = figures["runtimes"]["modelbuild"]
     assert ours["size_bytes"] == workspace.build(":library").metrics("//:library")["bytes"]
     assert ours["peak_memory_bytes"] < figures["runtimes"]["pytorch"]["peak_memory_bytes"]
 
+    ours["ratio"], figures["runtimes"]["openvino"]["ratio"] = 0.9, 0.6
+    assert "OpenVINO wins: this library takes 1.50" in table(":library", from_json(BenchResults, figures))
+    figures["runtimes"]["openvino"]["ratio"] = 2
     for ratio, verdict in (1.3, "ONNX Runtime wins"), (0.7, "This library wins"), (1.01, "within 2%"):
         ours["ratio"] = ratio
         assert verdict in table(":library", from_json(BenchResults, figures))
     assert "Name a library" in workspace.run("bench", ":weights", code=2).stderr
+    assert "Name a tvm_library" in workspace.run("bench", ":onnx", "--profile", code=2).stderr
     np.savez(workspace / "wrong.npz", x=np.zeros((2, 5), np.float32))
     assert "--input holds 'x'" in workspace.run("bench", ":onnx", "--input", "wrong.npz", code=2).stderr
 
@@ -83,6 +87,8 @@ def test_a_spinning_runtime_stands_still_during_the_others_turn():
     assert moved.value == 0
 
 
-def test_a_runtime_that_fails_is_named():
+def test_a_runtime_that_fails_is_named(capsys):
+    assert list(take_turns({"fine": lambda: int, "peer": lambda: 1 / 0}, 0.1, ["peer"])) == ["fine"]
+    assert "peer failed: division by zero. It is left out" in capsys.readouterr().out
     with pytest.raises(ActionError, match="broken failed: division by zero"):
         take_turns({"fine": lambda: int, "broken": lambda: 1 / 0}, 0.1)

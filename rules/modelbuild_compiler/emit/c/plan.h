@@ -59,6 +59,10 @@ typedef struct {
   size_t rank, bytes, alignment;
 } mb_parameter;
 
+#ifdef MB_TIMED
+static void mb_call_timed(const mb_entry *entry, const mb_step *step, const uint64_t *addresses, mb_team *team);
+#endif
+
 /* Returns 0 if a count exceeded its bound. */
 static int mb_execute(const mb_entry *entry, const void *const *bases, mb_team *team) {
   uint64_t addresses[MB_MOST_ARGUMENTS] = {0};
@@ -67,7 +71,11 @@ static int mb_execute(const mb_entry *entry, const void *const *bases, mb_team *
     const mb_place *places = entry->places + step->first;
     for (size_t i = 0; i < step->count; i++) addresses[i] = (uintptr_t)bases[places[i].base] + places[i].offset;
     if (step->kind == MB_CALL) {
+#ifdef MB_TIMED
+      mb_call_timed(entry, step, addresses, team);
+#else
       step->kernel(addresses, team);
+#endif
     } else if (!*(const int64_t *)(uintptr_t)addresses[0] == (step->kind == MB_JUMP_IF_ZERO)) {
       if (step->kind == MB_FAIL_UNLESS_ZERO) return 0;
       next = step->target;

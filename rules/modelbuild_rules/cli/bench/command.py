@@ -1,4 +1,4 @@
-"""Time a library or an ONNX model beside ONNX Runtime and PyTorch."""
+"""Time a library or an ONNX model beside other runtimes, or layer by layer."""
 
 import argparse
 import json
@@ -7,12 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modelbuild.api import Dep, Session, Step, UsageError, UserCode
-from modelbuild_rules.cli.bench.steps import BenchArguments, BenchOptions, BenchResults
+from modelbuild.api import Dep, Input, Session, Source, Step, UsageError, UserCode
+from modelbuild_rules.cli.bench.layers import profile_bars, profile_table
+from modelbuild_rules.cli.bench.steps import (
+    BenchArguments,
+    BenchOptions,
+    BenchResults,
+    Profile,
+    ProfileResults,
+)
 from modelbuild_rules.cli.data import dataset_label
 from modelbuild_rules.shared.contracts import from_json, to_json
 
-_TITLES = {"modelbuild": "this library", "onnxruntime": "ONNX Runtime", "pytorch": "PyTorch (fp32)"}
+_TITLES = {
+    "modelbuild": "this library",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "pytorch": "PyTorch (fp32)",
+}
 _MODELS = ("onnx", "onnx_file", "quantize")
 #: Smaller differences come and go between runs.
 _TIE = 0.02
@@ -29,6 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--input", type=Path, metavar="X.npz", help="samples to use in place of seeded ones")
     source.add_argument("--data", metavar="LABEL", help="a dataset target, whose samples are timed in turn")
     parser.add_argument("--no-pytorch", action="store_true", help="leave PyTorch out")
+    parser.add_argument(
+        "--no-openvino", action="store_true", help="leave OpenVINO out, where it is installed"
+    )
+    parser.add_argument("--profile", action="store_true", help="also time each layer of a library")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
@@ -40,10 +56,37 @@ def run(args: argparse.Namespace, session: Session) -> int:
     if args.input and not args.input.is_file():
         raise UsageError(f"--input: there is no file {args.input}")
     target = session.describe(args.label)
-    results = from_json(BenchResults, session.perform(_step(target, args, session)))
-    document = {"label": target.label, **to_json(results)}
-    print(json.dumps(document, indent=2) if args.json else table(target.label, results))
+    if args.profile and target.rule != "tvm_library":
+        raise UsageError(f"--profile: {target.label} is a {target.rule} target. Name a tvm_library.")
+    step = _step(target, args, session)
+    results = from_json(BenchResults, session.perform(step))
+    document, text = {"label": target.label, **to_json(results)}, table(target.label, results)
+    if args.profile:
+        profile = _profile(target, step, results.threads, session)
+        document["profile"], text = to_json(profile), f"{profile_table(profile)}\n\n{text}"
+    print(json.dumps(document, indent=2) if args.json else text)
     return 0
+
+
+def _profile(library: Any, bench: Step, threads: int, session: Session) -> Profile:
+    """On the inputs that `bench` timed. The report shows it until the library changes."""
+    compiling = next(plan for plan in library.steps if plan["name"] == "compile")
+    inputs: dict[str, Input] = {n: bench.inputs[n] for n in ("model", "library", "data") if n in bench.inputs}
+    links = list(inputs)
+    if source := compiling["inputs"].get("schedules"):
+        inputs["schedules"] = Source(source[1]) if source[0] == "source" else Dep(source[1])
+    options = replace(BenchArguments.parse(bench.args).bench, threads=threads)
+    step = Step(
+        "profile",
+        "modelbuild_rules.cli.bench.profiling:profile",
+        {**compiling["args"], **BenchArguments(bench=options).json()},
+        inputs,
+        links=links,
+        exclusive=True,
+    )
+    profile = from_json(ProfileResults, session.perform(step)).profile
+    session.attach(library.label, {"profile": profile_bars(profile)})
+    return profile
 
 
 def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
@@ -62,6 +105,7 @@ def _step(target: Any, args: argparse.Namespace, session: Session) -> Step:
         dims=(compiling if is_library else target.attributes).get("dims", {}),
         state=list(compiling.get("state", ())),
         sizes=dict(map(_size, args.dim)),
+        openvino=not args.no_openvino,
     )
     function = "modelbuild_rules.cli.bench.runtimes:compare"
     step = Step(
@@ -119,13 +163,15 @@ def table(label: str, results: BenchResults) -> str:
     lines = [f"{label}: {shapes}; {threads}", ""]
     lines += [f"{title:<15}" + "".join(f"{cell:>11}" for cell in cells) for title, *cells in rows]
     if ours := results.runtimes.get("modelbuild"):
-        lines += ["", _verdict(ours.ratio)]
+        peers = [name for name in ("onnxruntime", "openvino") if name in results.runtimes]
+        fastest = min(peers, key=lambda name: results.runtimes[name].ratio)
+        lines += ["", _verdict(ours.ratio / results.runtimes[fastest].ratio, _TITLES[fastest])]
     return "\n".join(lines)
 
 
-def _verdict(ratio: float) -> str:
+def _verdict(ratio: float, peer: str) -> str:
     if ratio > 1 + _TIE:
-        return f"ONNX Runtime wins: this library takes {ratio:.2f} times as long."
+        return f"{peer} wins: this library takes {ratio:.2f} times as long."
     if ratio < 1 - _TIE:
-        return f"This library wins: it takes {ratio:.2f} of ONNX Runtime's time."
-    return f"This library and ONNX Runtime are within {_TIE:.0%} of each other."
+        return f"This library wins: it takes {ratio:.2f} of {peer}'s time."
+    return f"This library and {peer} are within {_TIE:.0%} of each other."

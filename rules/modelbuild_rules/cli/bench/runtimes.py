@@ -1,11 +1,13 @@
-"""The step that sets a library, ONNX Runtime and PyTorch against each other.
+"""The step that sets a library, ONNX Runtime, OpenVINO and PyTorch against each other.
 
 Each runtime is imported only in its own process, so the imports here are inside the functions.
 """
 
 import statistics
+import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +35,22 @@ def compare(context: Context) -> None:
     (prepared,) = isolated([partial(_prepare, context)], 3600)
     if isinstance(prepared, Failure):
         raise UsageError(prepared.reason)
-    feeds, dims, onnx_bytes, generates = prepared
+    feeds, dims, ranged, onnx_bytes, generates = prepared
 
     loaders: dict[str, Loader] = {}
-    sizes = {"onnxruntime": onnx_bytes}
+    sizes = {"onnxruntime": onnx_bytes, "openvino": onnx_bytes}
     if manifest:
         loaders["modelbuild"] = partial(_library, context.input("library"), feeds, threads)
         weighed = manifest.weighed_files
         sizes["modelbuild"] = sum((context.input("library") / name).stat().st_size for name in weighed)
     loaders["onnxruntime"] = partial(_onnx_runtime, context.input("model"), feeds, dims, threads, generates)
+    if options.openvino and not generates and find_spec("openvino"):
+        loaders["openvino"] = partial(_openvino, context.input("model"), feeds, threads, ranged)
     if context.has_input("weights"):
         loaders["pytorch"] = partial(_pytorch, context, feeds, threads)
         sizes["pytorch"] = (context.input("weights") / "weights.safetensors").stat().st_size
 
-    timings = take_turns(loaders, options.seconds)
+    timings = take_turns(loaders, options.seconds, optional=["openvino"])
     baseline = timings["onnxruntime"]
     runtimes = {name: _figures(t, baseline, sizes[name], len(feeds)) for name, t in timings.items()}
     median = sorted(feeds, key=lambda feed: sum(array.size for array in feed.values()))[len(feeds) // 2]
@@ -72,14 +76,17 @@ def _figures(timing: Timing, baseline: Timing, size: int, inferences: int) -> Ru
     )
 
 
-def _prepare(context: Context) -> tuple[list[Feed], dict[str, int], int, bool]:
-    """The feeds, the dimensions that have one size, the ONNX model's bytes, and whether it generates."""
+def _prepare(context: Context) -> tuple[list[Feed], dict[str, int], set[tuple[str, int]], int, bool]:
+    """Feeds, dimensions of one size, inputs' axes of several, the model's bytes, and whether it generates."""
     from modelbuild_compiler.feedback import Feedback
     from modelbuild_rules.cli.bench.feeds import feeds_to_time
+    from modelbuild_rules.shared.checks.signature import signature_of
     from modelbuild_rules.shared.graphs.files import OnnxModel, size_on_disk
 
-    generates = bool(Feedback.of(OnnxModel.read(context.input("model")).proto).generation)
-    return *feeds_to_time(context), size_on_disk(context.input("model")), generates
+    proto, (feeds, dims) = OnnxModel.read(context.input("model")).proto, feeds_to_time(context)
+    shapes = {spec.name: spec.shape for spec in signature_of(proto).bind(dims).inputs}
+    ranged = {(name, axis) for name in shapes for axis, n in enumerate(shapes[name]) if isinstance(n, str)}
+    return feeds, dims, ranged, size_on_disk(context.input("model")), bool(Feedback.of(proto).generation)
 
 
 def _in_turn(calls: list[Callable[[], object]]) -> Callable[[], object]:
@@ -122,6 +129,32 @@ def _generating(folder: Path, feeds: list[Feed], options: Any) -> Callable[[], o
 
     model = OnnxModel.read(folder, unedited=True)
     return partial(StatefulReference(model, Feedback.of(model.proto), opener=opener_with(options)).run, feeds)
+
+
+def _openvino(
+    folder: Path, feeds: list[Feed], threads: int, ranged: set[tuple[str, int]]
+) -> Callable[[], object]:
+    """Left to itself it would compute in bfloat16 where the processor can, and report its use."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(folder / "model.onnx")
+    model.reshape(
+        {
+            name: openvino.PartialShape(
+                [-1 if (name, axis) in ranged else n for axis, n in enumerate(array.shape)]
+            )
+            for name, array in feeds[0].items()
+        }
+    )
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return _in_turn([partial(request.infer, feed, share_inputs=True, share_outputs=True) for feed in feeds])
 
 
 def _pytorch(context: Context, feeds: list[Feed], threads: int) -> Callable[[], object]:

@@ -16,6 +16,7 @@ class BenchOptions:
     dims: Dims
     state: list[str]
     sizes: dict[str, int]
+    openvino: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,3 +45,41 @@ class BenchResults(Results):
     #: With `--data`: how many inferences one pass over the dataset takes.
     inferences: int | None = None
     runtimes: Measured[dict[str, RuntimeFigures]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerFigures:
+    #: The module of the first of `nodes`, which are those that were fused into the kernel.
+    name: str
+    nodes: list[str]
+    kernel: str
+    #: The functions that the kernel became, each with its schedule.
+    calls: list[str]
+    ms: float
+    share_of_time: float
+    operations: int
+    bytes: int
+    #: `fp32`, `int8` or `memory`: the peak that it comes closest to.
+    bound: str
+    share_of_peak: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeakFigures:
+    fp32_gops: float
+    int8_gops: float | None = None
+    #: By the bytes of the block that is read.
+    gb_per_second: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    ms: float
+    share_of_peak: float
+    peak: PeakFigures
+    layers: list[LayerFigures]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileResults(Results):
+    profile: Measured[Profile]

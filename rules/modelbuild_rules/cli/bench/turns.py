@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -58,15 +58,23 @@ class _Contestant:
         self._process.join()
 
 
-def take_turns(loaders: Mapping[str, Loader], seconds: float) -> dict[str, Timing]:
-    """Spends about `seconds` on timing in all."""
+def take_turns(
+    loaders: Mapping[str, Loader], seconds: float, optional: Collection[str] = ()
+) -> dict[str, Timing]:
+    """Spends about `seconds` on timing in all. An `optional` runtime that cannot start is left out."""
     contestants: dict[str, _Contestant] = {}
     timings = {name: Timing() for name in loaders}
     try:
         for name, loader in loaders.items():
             contestants[name] = _Contestant(name, loader)
-            contestants[name].turn()  # Loads and warms up.
-        order, rounds, deadline = list(loaders), 0, time.monotonic() + seconds
+            try:
+                contestants[name].turn()  # Loads and warms up.
+            except ActionError as error:
+                if name not in optional:
+                    raise
+                print(f"note: {' '.join(str(error).split())[:400]}. It is left out.", flush=True)
+                del timings[name]
+        order, rounds, deadline = list(timings), 0, time.monotonic() + seconds
         while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
             for name in order:
                 times, timings[name].peak_bytes = contestants[name].turn()

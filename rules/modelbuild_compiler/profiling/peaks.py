@@ -1,0 +1,122 @@
+"""Measures the most that this machine multiplies and reads in a second, in a device's instructions."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from modelbuild_compiler.codegen.arithmetic import identity
+from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
+from modelbuild_compiler.codegen.writer import Writer
+from modelbuild_compiler.emit.folding import callable_here
+from modelbuild_compiler.ir.view import Buffer
+from modelbuild_compiler.target.dot import Dot, dot_for, integer_dot
+from modelbuild_compiler.target.llvm import cpu_target
+from modelbuild_compiler.target.machine import Machine
+from modelbuild_compiler.target.processor import processor_of
+
+#: Each measurement is the best of a few calls, each long enough that starting its threads hardly counts.
+_CALLS, _SECONDS = 5, 0.02
+_DEPTH, _STREAMS = 16, 8
+#: Blocks are measured in powers of two, from the first size for each thread to the second for all.
+_SMALLEST, _LARGEST = 1 << 15, 1 << 29
+
+
+class Peaks:
+    """All figures are for `threads` threads together, and each is measured when it is first asked for."""
+
+    def __init__(self, machine: Machine, threads: int) -> None:
+        self._processor, self._target, self._threads = processor_of(machine), cpu_target(machine), threads
+        self._arithmetic: dict[bool, float] = {}
+        #: Bytes per second, by the size of the block that is read over and over.
+        self.bandwidths: dict[int, float] = {}
+
+    def multiply_adds(self, is_integer: bool) -> float:
+        """Per second, by a tile of registers whose operands are in the nearest cache."""
+        if is_integer not in self._arithmetic:
+            processor = self._processor
+            step = integer_dot(processor) if is_integer else dot_for("float32", "float32", processor)
+            vectors = max(2, step.registers // 8)
+            rows = (step.registers - vectors - 1) // vectors
+            buffers = [
+                Buffer(0, _DEPTH * rows * step.group, step.data, False),
+                Buffer(
+                    1, _DEPTH * vectors * step.lanes * step.group, "int8" if is_integer else step.data, False
+                ),
+                Buffer(2, rows * vectors * step.lanes, step.result, False),
+            ]
+            rate = self._passes_per_second(buffers, partial(_multiply, step=step, rows=rows, vectors=vectors))
+            self._arithmetic[is_integer] = rate * rows * vectors * step.lanes * step.group
+        return self._arithmetic[is_integer]
+
+    def bandwidth(self, size: int) -> float:
+        """Bytes per second, from a block of at most this size, and so from the cache that holds it."""
+        block = min(1 << (max(size, _SMALLEST * self._threads).bit_length() - 1), _LARGEST)
+        if block not in self.bandwidths:
+            lanes = self._processor.lanes
+            own = max(1, block // (4 * self._threads * lanes * _STREAMS)) * lanes * _STREAMS
+            buffers = [Buffer(0, own, "float32", False), Buffer(1, lanes * _STREAMS, "float32", False)]
+            self.bandwidths[block] = self._passes_per_second(buffers, partial(_read, lanes=lanes)) * 4 * own
+        return self.bandwidths[block]
+
+    def _passes_per_second(self, buffers: Sequence[Buffer], write: Callable[..., None]) -> float:
+        count = Buffer(len(buffers), 1, "int64", False)
+        writer = Writer([count, *buffers])
+        write(writer, writer.let(writer.load(count, 0)), *buffers)
+        function = callable_here({"peak": writer.function()}, self._target)["peak"]
+        arrays = [
+            [tvm.runtime.tensor(np.ones(buffer.size, buffer.dtype)) for buffer in buffers]
+            for _ in range(self._threads)
+        ]
+        with ThreadPoolExecutor(self._threads) as pool:
+
+            def seconds(passes: int) -> float:
+                given, began = tvm.runtime.tensor(np.array([passes], "int64")), time.perf_counter()
+                list(pool.map(lambda own: function(given, *own), arrays))
+                return time.perf_counter() - began
+
+            passes = 1
+            while (taken := min(seconds(passes), seconds(passes))) < _SECONDS / 8:
+                passes *= 8
+            passes = max(1, round(passes * _SECONDS / taken))
+            return self._threads * passes / min(seconds(passes) for _ in range(_CALLS))
+
+
+def _multiply(
+    writer: Writer,
+    passes: tirx.Var,
+    data: Buffer,
+    weights: Buffer,
+    out: Buffer,
+    step: Dot,
+    rows: int,
+    vectors: int,
+) -> None:
+    totals = [writer.variable(identity("add", step.result, step.lanes)) for _ in range(rows * vectors)]
+    chunk = step.lanes * step.group
+    with writer.loop(passes) as number:
+        k = writer.let(tirx.Mod(number, tirx.IntImm("int64", _DEPTH)))
+        loaded = (writer.load(weights, (k * vectors + n) * chunk, chunk) for n in range(vectors))
+        factors = [writer.let(widen(step, each)) for each in loaded]
+        for row in range(rows):
+            value = writer.let(broadcast(step, writer.load(data, (k * rows + row) * step.group, step.group)))
+            for total, factor in zip(totals[row * vectors :], factors, strict=False):
+                total.set(multiply_add(step, total.value, value, factor))
+    for n, total in enumerate(totals):
+        writer.store(out, n * step.lanes, total.value, step.lanes)
+
+
+def _read(writer: Writer, passes: tirx.Var, block: Buffer, out: Buffer, lanes: int) -> None:
+    """Several streams at once keep more lines on their way than one does."""
+    totals = [writer.variable(identity("add", "float32", lanes)) for _ in range(_STREAMS)]
+    length = block.size // (2 * lanes * (_STREAMS // 2))
+    with writer.loop(passes), writer.loop(length) as position:
+        for n, total in enumerate(totals):
+            start = ((n // 2 * length + position) * 2 + n % 2) * lanes
+            total.set(total.value + writer.load(block, start, lanes))
+    for n, total in enumerate(totals):
+        writer.store(out, n * lanes, total.value, lanes)
