@@ -1,5 +1,7 @@
 """Measures the most that this machine multiplies and reads in a second, in a device's instructions."""
 
+import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +21,8 @@ from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
 
-#: Each measurement is the best of a few calls, each long enough that starting its threads hardly counts.
-_CALLS, _SECONDS = 5, 0.02
+#: Each measurement is the best of many calls, each long enough that starting its threads hardly counts.
+_CALLS, _SECONDS = 20, 0.008
 _DEPTH, _STREAMS = 16, 8
 #: Blocks are measured in powers of two, from the first size for each thread to the second for all.
 _SMALLEST, _LARGEST = 1 << 15, 1 << 29
@@ -72,12 +74,22 @@ class Peaks:
             [tvm.runtime.tensor(np.ones(buffer.size, buffer.dtype)) for buffer in buffers]
             for _ in range(self._threads)
         ]
+        cores, start = sorted(os.sched_getaffinity(0)), threading.Barrier(self._threads)
+
+        def take_part(thread: int, passes: int) -> tuple[float, float]:
+            # A thread that has just woken often shares a core with another for milliseconds.
+            os.sched_setaffinity(0, np.array_split(cores, self._threads)[thread].tolist() or cores)
+            given = tvm.runtime.tensor(np.array([passes], "int64"))
+            start.wait()
+            began = time.perf_counter()
+            function(given, *arrays[thread])
+            return began, time.perf_counter()
+
         with ThreadPoolExecutor(self._threads) as pool:
 
             def seconds(passes: int) -> float:
-                given, began = tvm.runtime.tensor(np.array([passes], "int64")), time.perf_counter()
-                list(pool.map(lambda own: function(given, *own), arrays))
-                return time.perf_counter() - began
+                spans = list(pool.map(partial(take_part, passes=passes), range(self._threads)))
+                return float(np.ptp(spans))
 
             passes = 1
             while (taken := min(seconds(passes), seconds(passes))) < _SECONDS / 8:
