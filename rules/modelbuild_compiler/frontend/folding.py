@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
+from modelbuild_compiler.frontend.narrow import narrow_result
 from modelbuild_compiler.frontend.node import Sizes, dtype, shape
 from modelbuild_compiler.sizes import varies
 
@@ -28,7 +29,7 @@ def fold(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[np.nda
     """The node's results, if they do not depend on the model's inputs or parameters."""
     if node.domain not in ("", "ai.onnx") or "Sequence" in node.op_type or "Optional" in node.op_type:
         return None
-    if any(isinstance(value, Sizes) for value in inputs):
+    if any(isinstance(value, Sizes) for value in inputs) or (narrow_result(node) and node.op_type != "Cast"):
         return None
     inputs = list(inputs)
     if node.op_type in ("EyeLike", "Shape", "Size"):

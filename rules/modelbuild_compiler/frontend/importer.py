@@ -25,6 +25,7 @@ from modelbuild_compiler.frontend.definitions import definition
 from modelbuild_compiler.frontend.extents import settled
 from modelbuild_compiler.frontend.folding import fold
 from modelbuild_compiler.frontend.interface import TensorSpec, declared_shape, dtype_of, stored_spec
+from modelbuild_compiler.frontend.narrow import widened
 from modelbuild_compiler.frontend.node import (
     CONVERTERS,
     RANGED_CONVERTERS,
@@ -52,6 +53,7 @@ from modelbuild_compiler.frontend.operators import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    rounding,
     sampling,
     sequences,
     spectra,
@@ -210,7 +212,7 @@ class _Importer:
 
     def widen(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return value.astype("float32") if value.dtype == "float16" else value
+            return value.astype("float32") if value.dtype == "float16" else widened(value)
         if isinstance(value, Sizes):
             return value
         if isinstance(value, ir.GenericConst):

@@ -15,6 +15,7 @@ from onnx import TensorProto, external_data_helper, helper, numpy_helper
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.feedback import KEY
 from modelbuild_compiler.frontend.grouped import with_packed_groups
+from modelbuild_compiler.frontend.narrow import widen_stored
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 # For each operator, the first of the inputs whose values decide shapes or generated code.
@@ -94,6 +95,7 @@ def split_model(source: Path | onnx.ModelProto) -> SplitModel:
                 data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
                 data_location=TensorProto.EXTERNAL,
             )
+    widen_stored(structure, values)
     return SplitModel(structure, values)
 
 

@@ -4,6 +4,7 @@ import onnx
 
 from modelbuild_compiler.errors import UnsupportedNode
 from modelbuild_compiler.frontend import grouped
+from modelbuild_compiler.frontend.narrow import narrow_result
 from modelbuild_compiler.frontend.parameters import all_nodes
 
 # Those that TVM or `frontend` converts.
@@ -61,7 +62,7 @@ def unsupported_nodes(model: onnx.ModelProto, for_gpu: bool = False) -> list[Uns
             node.op_type not in _BY_DOMAIN.get(node.domain, ())
             and (node.domain, node.op_type) not in functions
         )
-        or (for_gpu and node.op_type in _CPU_ONLY)
+        or (for_gpu and (node.op_type in _CPU_ONLY or narrow_result(node)))
     ]
 
 

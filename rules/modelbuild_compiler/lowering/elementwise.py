@@ -129,6 +129,12 @@ def _quantize(lowering: Lowering, call: Call, x: View, scale: View, zero: View) 
     def stored(scaled: Value, offset: Value) -> Value:
         return (scaled.apply("round") + offset).clip(limits.min, limits.max).cast(call.dtype)
 
+    if not scale.buffer.static:
+        # A scale that follows from the range of the values puts many of them at ties.
+        divisor = compute(
+            lambda s: (s.apply("abs") < np.finfo(s.dtype).tiny).select(s.like(math.inf), s), scale
+        )
+        return compute(lambda value, step, offset: stored(value / step, offset), x, divisor, zero)
     # Multiplying is several times faster than dividing, and can differ only where rounding is all but tied.
     inverse = compute(lambda s: (s.apply("abs") < np.finfo(s.dtype).tiny).select(s.like(0), 1 / s), scale)
     return compute(lambda value, factor, offset: stored(value * factor, offset), x, inverse, zero)

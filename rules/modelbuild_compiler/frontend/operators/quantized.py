@@ -1,11 +1,16 @@
 """Integer operators, as `dequantize` and widening casts, behind which lowering finds the bytes again."""
 
+from math import prod
+
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 from tvm import relax
 
+from modelbuild_compiler.frontend.narrow import HELD_AS, narrow_result
 from modelbuild_compiler.frontend.node import Expr, Node, converts, dtype, positions, shape, tensor
 from modelbuild_compiler.frontend.operators.convolutions import by_channel, convolve
+from modelbuild_compiler.frontend.operators.rounding import rounded
 
 
 @converts("ConvInteger")
@@ -31,29 +36,39 @@ def _quantize(node: Node, value: Expr) -> Expr:
 
 
 def _by_element(node: Node, position: int) -> Expr:
-    """A scale or a zero point of each block, for each of the block's elements."""
-    axis = node.get("axis", 1) % len(shape(node[0]))
-    blocks = positions(shape(node[0])[axis]) / tensor(node.get("block_size"))
-    return relax.op.take(relax.op.astype(node[position], "float32"), blocks, axis)
+    """A scale or a zero point of the tensor, of each slice or of each block, to broadcast as float32."""
+    sizes, values = shape(node[0]), relax.op.astype(node[position], "float32")
+    if prod(shape(node[position])) == 1:
+        return relax.op.reshape(values, [])
+    axis = node.get("axis", 1) % len(sizes)
+    if not node.get("block_size"):
+        return relax.op.reshape(values, [sizes[axis], *[1] * (len(sizes) - 1 - axis)])
+    return relax.op.take(values, positions(sizes[axis]) / tensor(node.get("block_size")), axis)
 
 
 @converts("DequantizeLinear")
-def _dequantize_blocks(node: Node) -> Expr:
-    if not node.get("block_size"):
+def _dequantization(node: Node) -> Expr:
+    """What Relax's own operator lacks: blocks, and narrow floats."""
+    if not (node.get("block_size") or "float" in dtype(node[0]) or narrow_result(node.proto)):
         return None
     values = relax.op.astype(node[0], "float32")
     return (values - _by_element(node, 2) if node.has(2) else values) * _by_element(node, 1)
 
 
 @converts("QuantizeLinear")
-def _quantize_blocks(node: Node) -> Expr:
-    if not node.get("block_size"):
+def _quantization(node: Node) -> Expr:
+    narrow = narrow_result(node.proto)
+    if not (node.get("block_size") or narrow):
         return None
-    named = helper.tensor_dtype_to_np_dtype(node.get("output_dtype") or TensorProto.UINT8).name
-    kind = dtype(node[2]) if node.has(2) else named
-    steps = relax.op.round(relax.op.astype(node[0], "float32") / _by_element(node, 1))
-    steps = steps + _by_element(node, 2) if node.has(2) else steps
-    return relax.op.astype(relax.op.clip(steps, np.iinfo(kind).min, np.iinfo(kind).max), kind)
+    scaled = relax.op.astype(node[0], "float32") / _by_element(node, 1)
+    zero = _by_element(node, 2) if node.has(2) else tensor(0, "float32")
+    if narrow and HELD_AS[narrow] == "float32":
+        return rounded(node, scaled + zero, narrow)
+    named = helper.tensor_dtype_to_np_dtype(narrow or node.get("output_dtype") or TensorProto.UINT8)
+    kind = np.dtype(dtype(node[2])) if node.has(2) and not narrow else named
+    limits = ml_dtypes.iinfo(kind)
+    steps = relax.op.clip(relax.op.round(scaled) + zero, int(limits.min), int(limits.max))
+    return relax.op.astype(steps, HELD_AS[narrow] if narrow else kind.name)
 
 
 @converts("DynamicQuantizeLinear")

@@ -11,6 +11,7 @@ CONVERSION_ERRORS = (RuntimeError, onnx.version_converter.ConvertError, onnx.sha
 # Opset 13 brought per-channel quantization, and today's meaning of Softmax.
 _OLDEST_KEPT = 13
 _UPGRADED = 17
+_UNBATCHED_SCAN = 9
 # The first version whose initializers need not be inputs.
 _OLDEST_IR = 4
 
@@ -20,6 +21,11 @@ def modernize(proto: onnx.ModelProto) -> onnx.ModelProto:
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
     if 0 < (opset := walk.opset(proto)) < _OLDEST_KEPT:
+        if opset < _UNBATCHED_SCAN and any(node.op_type == "Scan" for node in walk.all_nodes(proto.graph)):
+            raise ActionError(
+                f"the Scan of opset {opset} has a batch axis, which converting it would drop.\n"
+                f"Export the model again with opset {_OLDEST_KEPT} or later."
+            )
         try:
             proto = onnx.version_converter.convert_version(proto, _UPGRADED)
         except CONVERSION_ERRORS as error:
