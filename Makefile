@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: demo test test-quick lint format tools
+.PHONY: demo test test-quick operators lint format tools
 
 demo: .venv/installed
 	$(BIN)/modelbuild build //deploy:arm
@@ -13,6 +13,10 @@ test: .venv/installed-dev
 # The engine's tests, and one tiny model from its checkpoint to a library.
 test-quick: .venv/installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 -m 'not slow' tests/project/test_tiny_model.py tests/modelbuild
+
+# ONNX's node tests, through libraries. It rewrites the tables of docs/operators.md.
+operators: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python -m compiler.conformance --write
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
