@@ -16,7 +16,9 @@ from modelbuild_rules.tvm_library.compiling import Recipe
 from modelbuild_rules.tvm_library.execution import runner_for, unrunnable
 
 with without_torch():
-    from modelbuild_rules.shared.devices.resolve import resolve_device
+    from modelbuild_compiler.compile import compile_model
+    from modelbuild_compiler.emit.functions import generate
+    from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
 
 X86 = "x86_64-linux-gnu"
 DEVICES = {
@@ -108,6 +110,11 @@ class Graph:
 
     def build(self, folder, device="host", separate=False, schedules=None):
         return build(self.model(), folder, device, separate, schedules)
+
+    def assembly(self, device, dims=None):
+        parts = split_model(self.model())
+        plan = compile_model(parts.graph, machine_for(platform(device)), dims or {}, parts.values).code.plan
+        return generate(plan.routines.functions, plan.target).inspect_source("asm")
 
     def compare(self, actual, expected=None):
         for name, wanted in (expected or self.expected()).items():

@@ -6,11 +6,13 @@ each tap, every row of the tile points at its pixel, or at one row of padding th
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
 from tvm import tirx
 
+from modelbuild_compiler.codegen import by_element
 from modelbuild_compiler.codegen.arithmetic import add_lanes, finish, identity
 from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
 from modelbuild_compiler.codegen.writer import (
@@ -24,6 +26,7 @@ from modelbuild_compiler.codegen.writer import (
     index,
     lanes_of,
     least,
+    spread,
     within,
 )
 from modelbuild_compiler.ir.extents import ceil_div
@@ -132,40 +135,71 @@ class _Tile:
 
     def accumulate(self, unroll: int, share: tuple[Expr, Expr, int] | None) -> list[list[Expr]]:
         """`share` is which of how many, and usually how many, parts of the next panel to prefetch."""
-        writer, step, batch = self.writer, self.step, self.core.batch
+        writer, step = self.writer, self.step
+        if step.by_element:
+            return self._accumulate_by_element(share)
         data, packed, *_ = self.kernel.inputs
         vectors, chunk = ceil_div(self.columns, step.lanes), step.lanes * step.group
         zero = identity("add", step.result, step.sum_lanes)
         totals = [[writer.variable(zero) for _ in range(vectors)] for _ in range(self.rows)]
-        origin = (
-            packed.offset + flat_offset(packed, 0, batch, self.matrix) + self.panel * packed.strides[batch]
-        )
-        origin = writer.let(origin)
+        origin = self._origin()
         pitch, depth = prod(packed.shape[-2:]), self.core.depth // step.group
-        kernels = [window.kernel for window in self.core.windows]
-        corners = [self._corner(self._row(row)) for row in range(self.rows)]
 
-        with writer.loops(kernels) as taps:
-            sources = [self._source(*corner, taps) for corner in corners]
-            tap = dot(taps, [prod(kernels[axis + 1 :]) for axis in range(len(kernels))])
-            with writer.loop(depth // unroll) as outer:
-                for inner in range(unroll):
-                    k = outer * unroll + inner
-                    position = writer.let(tap * depth + k)
-                    if share is not None:
-                        self._prefetch(origin, position, *share)
-                    start = writer.let(origin + position * pitch)
-                    weights = [
-                        writer.let(widen(step, writer.load(packed.buffer, start + n * chunk, chunk)))
-                        for n in range(vectors)
-                    ]
-                    for (source, offset), sums in zip(sources, totals, strict=True):
-                        group = writer.load(source, offset + k * (step.group * data.strides[-1]), step.group)
-                        value = writer.let(broadcast(step, group))
-                        for total, factor in zip(sums, weights, strict=True):
-                            total.set(multiply_add(step, total.value, value, factor))
+        with self._taps() as (tap, sources), writer.loop(depth // unroll) as outer:
+            for inner in range(unroll):
+                k = outer * unroll + inner
+                position = writer.let(tap * depth + k)
+                if share is not None:
+                    self._prefetch(origin, position, *share)
+                start = writer.let(origin + position * pitch)
+                weights = [
+                    writer.let(widen(step, writer.load(packed.buffer, start + n * chunk, chunk)))
+                    for n in range(vectors)
+                ]
+                for (source, offset), sums in zip(sources, totals, strict=True):
+                    group = writer.load(source, offset + k * (step.group * data.strides[-1]), step.group)
+                    value = writer.let(broadcast(step, group))
+                    for total, factor in zip(sums, weights, strict=True):
+                        total.set(multiply_add(step, total.value, value, factor))
         values = [[total.value for total in sums] for sums in totals]
         return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
+
+    def _accumulate_by_element(self, share: tuple[Expr, Expr, int] | None) -> list[list[Expr]]:
+        writer, step, (data, packed, *_) = self.writer, self.step, self.kernel.inputs
+        pitch, depth, stride = prod(packed.shape[-2:]), self.core.depth // step.group, data.strides[-1]
+        taps, vectors = prod(w.kernel for w in self.core.windows), ceil_div(self.columns, step.lanes)
+        sums, origin = by_element.sums_for(writer, step, self.rows, vectors, taps, depth), self._origin()
+        with self._taps() as (tap, sources):
+
+            def rows(k: Expr, steps: int) -> list[Expr]:
+                start, lanes = k * (step.group * stride), steps * step.group
+                return [spread(writer.load(row, at + start, lanes, stride), lanes) for row, at in sources]
+
+            def weights(k: Expr, start: int, lanes: int) -> Expr:
+                return writer.load(packed.buffer, origin + (tap * depth + k) * pitch + start, lanes)
+
+            def prefetch(k: Expr, steps: int) -> None:
+                if share is not None:
+                    self._prefetch(origin, tap * depth + k, *share, steps)
+
+            sums.add(tap, by_element.Operands(rows, weights, prefetch))
+        return sums.values()
+
+    def _origin(self) -> Expr:
+        """The offset of the panel."""
+        packed, batch = self.kernel.inputs[1], self.core.batch
+        return self.writer.let(
+            packed.offset + flat_offset(packed, 0, batch, self.matrix) + self.panel * packed.strides[batch]
+        )
+
+    @contextmanager
+    def _taps(self) -> Iterator[tuple[Expr, list[tuple[tirx.Buffer, Expr]]]]:
+        """The loops over the taps. Gives a tap's number, and what each row reads there."""
+        kernels = [window.kernel for window in self.core.windows]
+        corners = [self._corner(self._row(row)) for row in range(self.rows)]
+        with self.writer.loops(kernels) as taps:
+            sources = [self._source(*corner, taps) for corner in corners]
+            yield dot(taps, [prod(kernels[axis + 1 :]) for axis in range(len(kernels))]), sources
 
     def _row(self, row: Expr) -> Expr:
         return self.first + row if self.last is None else least(self.first + row, self.last)
@@ -208,12 +242,14 @@ class _Tile:
             addresses[1] if inside is False else tirx.Select(inside, *addresses), data.dtype
         ), 0
 
-    def _prefetch(self, origin: Expr, position: Expr, part: Expr, parts: Expr, usual: int) -> None:
+    def _prefetch(
+        self, origin: Expr, position: Expr, part: Expr, parts: Expr, usual: int, steps: int = 1
+    ) -> None:
         packed = self.kernel.inputs[1]
         pitch, size = prod(packed.shape[-2:]), prod(packed.shape[self.core.batch + 1 :])
         pace = _ceil_div(self.writer, pitch, parts)
         start = origin + size + (part * (size // pitch) + position) * pace
-        for line in range(0, ceil_div(pitch, usual), CACHE_LINE // packed.itemsize):
+        for line in range(0, steps * ceil_div(pitch, usual), CACHE_LINE // packed.itemsize):
             self.writer.prefetch(packed.buffer, start + line)
 
     def store(self, totals: list[list[Expr]], column: Expr, inline: bool) -> None:

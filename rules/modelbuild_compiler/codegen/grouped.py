@@ -6,6 +6,7 @@ The weights are unpacked in registers. Each group is summed in integers, and the
 from tvm import tirx
 
 from modelbuild_compiler.codegen.arithmetic import finish, identity
+from modelbuild_compiler.codegen.by_element import element
 from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
 from modelbuild_compiler.codegen.writer import (
     Expr,
@@ -89,10 +90,11 @@ def _tile(
                     writer.let(widen(step, _part(each, half) if per_byte > 1 else each)) for each in stored
                 ]
                 for place, row_sums in zip(places, products, strict=True):
-                    offset = place * depth + position + half * step.group
-                    value = writer.let(broadcast(step, writer.load(data.buffer, offset, step.group)))
+                    value = writer.let(_data(writer, step, data, place * depth, position, half, depth))
                     for total, factor in zip(row_sums, factors, strict=True):
-                        operands = (factor, value) if step.unsigned_weights else (value, factor)
+                        operands = (
+                            (factor, value) if step.unsigned_weights or step.by_element else (value, factor)
+                        )
                         total.set(multiply_add(step, total.value, *operands))
 
         ratio = groups // scales.shape[1]
@@ -116,6 +118,15 @@ def _tile(
     for n, row_totals in enumerate(totals):
         for start, total in zip(starts, row_totals, strict=True):
             writer.store(sums, (row + n) * span + start, total.value, lanes)
+
+
+def _data(writer: Writer, step: Dot, data: View, origin: Expr, position: int, half: int, depth: int) -> Expr:
+    """One step's data in every lane. LLVM makes one load of those that read the same run of steps."""
+    if not step.by_element:
+        return broadcast(step, writer.load(data.buffer, origin + position + half * step.group, step.group))
+    length = min(depth, step.run * step.group)
+    run, within = divmod(position + half * step.group, length)
+    return element(step, writer.load(data.buffer, origin + run * length, length), within // step.group)
 
 
 def _part(pairs: Expr, half: int) -> Expr:

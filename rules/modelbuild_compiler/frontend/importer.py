@@ -24,6 +24,7 @@ from modelbuild_compiler.frontend import control
 from modelbuild_compiler.frontend.definitions import definition
 from modelbuild_compiler.frontend.extents import settled
 from modelbuild_compiler.frontend.folding import fold
+from modelbuild_compiler.frontend.halves import HALF_WEIGHTS, half_weights
 from modelbuild_compiler.frontend.interface import TensorSpec, declared_shape, dtype_of, stored_spec
 from modelbuild_compiler.frontend.narrow import widened
 from modelbuild_compiler.frontend.node import (
@@ -136,7 +137,12 @@ def _import(
     most = {name: n if isinstance(n, int) else n.max for name, n in dims.items()}
     importer = _Importer(opset, {**most, **(limits or {})}, for_gpu)
     builder = importer.builder
-    with builder.function("main", list(variables.values()), {"num_input": len(inputs)}):
+    halves = half_weights(graph)
+    notes = {
+        "num_input": len(inputs),
+        HALF_WEIGHTS: [n for n, name in enumerate(variables) if name in halves],
+    }
+    with builder.function("main", list(variables.values()), notes):
         with builder.dataflow(), warnings.catch_warnings(action="ignore"):
             values = importer.run(
                 graph, {name: importer.widen(variable) for name, variable in variables.items()}

@@ -23,6 +23,8 @@ class Lowering:
     before_reshape: dict[View, View] = field(default_factory=dict)
     before_zero_padding: dict[View, tuple[View, list[tuple[int, int]]]] = field(default_factory=dict)
     grouped: dict[Buffer, GroupedWeights] = field(default_factory=dict)
+    #: The weights whose products are computed in float16.
+    half_weights: set[Buffer] = field(default_factory=set)
     #: For each cache that nothing has been appended to yet: its past, and its whole room.
     growing: dict[View, View] = field(default_factory=dict)
     #: The operator that first gave each result, its call and its arguments.

@@ -11,6 +11,7 @@ from tvm import IRModule, ir, relax, tirx
 
 from modelbuild_compiler.errors import UnsupportedNode, UnsupportedOperators
 from modelbuild_compiler.frontend.extents import extent_of
+from modelbuild_compiler.frontend.halves import HALF_WEIGHTS
 from modelbuild_compiler.frontend.interface import NOTHING_CARRIED, Carried
 from modelbuild_compiler.frontend.operators.recurrent import RECURRENCE
 from modelbuild_compiler.frontend.primitives import PREFIX
@@ -55,6 +56,8 @@ def lower(
             continue
         values[given] = program.allocate(*_tensors(given.ty)[0], static)
         (program.parameters if static else program.inputs).append(values[given])
+    if processor.multiplies_halves:
+        lowering.half_weights = {values[main.params[int(n)]].buffer for n in main.attrs[HALF_WEIGHTS]}
 
     def value_of(expr: ir.Expr) -> Any:
         if isinstance(expr, ir.Var):

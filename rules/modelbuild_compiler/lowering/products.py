@@ -68,8 +68,17 @@ class Product:
             return self._integer(data, weights)
         if not (separable and (weights.is_symmetric(program) or weights.values.dtype == "float16")):
             weights = weights.decoded(program)
-        sums = self._sums(data.decoded(program), weights.values)
+        data = data.decoded(program)
+        if self._in_halves(data.values, weights.values):
+            data = Encoded.plain(program, program.compute(lambda x: x.cast("float16"), data.values))
+        sums = self._sums(data, weights.values)
         return program.compute(lambda total, scale: total * scale, sums, self._by_column(weights.scale, rank))
+
+    def _in_halves(self, data: View, weights: View) -> bool:
+        """With less than a vector of columns it would be no faster."""
+        is_wide = upper(weights.shape[-1]) >= 2 * self.lowering.processor.lanes
+        is_fixed = not varies(*weights.shape) and not data.buffer.static
+        return weights.buffer in self.lowering.half_weights and is_wide and is_fixed
 
     def _integer(self, data: Encoded, weights: Encoded) -> View:
         program, rank = self.lowering.program, len(data.shape)

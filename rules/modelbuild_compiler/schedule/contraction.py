@@ -33,12 +33,13 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     vector_bytes = steps * step.lanes * weights.itemsize
 
     def row_options(vectors: int) -> range:
-        most = min(height, _MOST_ROWS, (step.registers - vectors - 1) // vectors)
+        most = min(height, _MOST_ROWS, step.most_rows(vectors))
         return range(ceil_div(most, 2), most + 1)
 
     def time(vectors: int, rows: int) -> float:
         panels = [vectors] * (needed // vectors) + [needed % vectors] * (needed % vectors > 0)
-        each = sum(max(rows * n, _SUMS_IN_FLIGHT) + 0.3 * rows + 0.5 * n for n in panels)
+        issued = ceil_div(rows, step.rows) * step.rows
+        each = sum(max(issued * n, _SUMS_IN_FLIGHT) + step.row_cost * rows + 0.5 * n for n in panels)
         spills = vectors * vector_bytes > processor.cache_bytes and height > rows
         # A lower tile that ends the rows counts as a share of a whole one.
         tiles = ceil_div(height, rows) - 0.4 * (0 < height % rows <= low_rows(all_rows, rows) > 1)
@@ -47,7 +48,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     def best_rows(vectors: int) -> int:
         return min(row_options(vectors), key=lambda rows: time(vectors, rows))
 
-    widths = [n for n in (1, 2, 3, 4, 5, 6, 8) if n <= needed and (step.registers - 1) // n > min(height, 3)]
+    widths = [n for n in (1, 2, 3, 4, 5, 6, 8) if n <= needed and step.most_rows(n) >= min(height, 3)]
     vectors = scheduling.choose("vectors", widths, min(widths, key=lambda n: time(n, best_rows(n))))
     rows = scheduling.choose("rows", row_options(vectors), best_rows(vectors))
 
@@ -68,7 +69,9 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     prefetch = scheduling.choose(
         "prefetch", (0, 1) if cold else (), int(cold and panels * vectors * vector_bytes > 128 << 10)
     )
-    unroll = scheduling.choose("unroll", divisors(kernel.core.depth // step.group, 4), 1)
+    unroll = scheduling.choose(
+        "unroll", () if step.by_element else divisors(kernel.core.depth // step.group, 4), 1
+    )
     short = steps // step.group < 64 and cost(kernel.formula) < 12
     inline = 0 if varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)

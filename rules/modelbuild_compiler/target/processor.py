@@ -23,6 +23,10 @@ class Processor:
     cache_bytes: int
     #: Whether an instruction widens a vector of float16.
     converts_halves: bool = False
+    #: Whether it multiplies and adds vectors of float16, twice as many at a time as of float32.
+    multiplies_halves: bool = False
+    #: Whether a multiplication can take an operand from one element of a register.
+    by_element: bool = False
 
     @property
     def lanes(self) -> int:
@@ -43,7 +47,9 @@ def processor_of(machine: Machine) -> Processor:
 
 def _by_instructions(machine: Machine, features: Collection[str]) -> Processor:
     if machine.triple.startswith("aarch64"):
-        return Processor(16, 32, machine.cores, "sdot" if "dotprod" in features else "smlal", 256 << 10)
+        dot = "smlal" if "dotprod" not in features else "smmla" if "i8mm" in features else "sdot"
+        halves = "fullfp16" in features
+        return Processor(16, 32, machine.cores, dot, 256 << 10, multiplies_halves=halves, by_element=True)
     if machine.triple.startswith("armv7"):
         return Processor(16, 16, machine.cores, "smlal", 128 << 10)
     if machine.triple.startswith("wasm32"):

@@ -34,7 +34,7 @@ class _Packed:
     def __getattr__(self, name: str) -> Any:
         if name in rnn.PackedSequence._fields:
             raise ValueError(
-                f"the `{name}` of what pack_padded_sequence gives cannot be exported.\n{_INSTEAD}"
+                f"the `{name}` of what pack_padded_sequence gives cannot be exported. {_INSTEAD}"
             )
         raise AttributeError(name)
 
@@ -96,7 +96,7 @@ def _taking_packed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _recurrent(module: nn.RNNBase, given: _Packed, first: Any) -> tuple[_Packed, Any]:
     if module.proj_size:
-        raise ValueError(f"an LSTM with proj_size cannot be exported after pack_padded_sequence.\n{_INSTEAD}")
+        raise ValueError(f"an LSTM with proj_size cannot be exported after pack_padded_sequence. {_INSTEAD}")
     (operator, gates, attributes), x, hidden = _CELLS[module.mode], given.padded, module.hidden_size
     ways, (steps, batch, _) = ["", "_reverse"][: 1 + module.bidirectional], x.shape
     attributes = attributes | {

@@ -10,8 +10,6 @@ import pytest
 from compiler import cases
 from compiler.graphs import Graph, platform
 from harness import require
-from modelbuild_compiler.compile import compile_model
-from modelbuild_compiler.emit.functions import generate
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.schedule.context import by_rule
 from modelbuild_compiler.tunable import tunable_kernels
@@ -24,13 +22,14 @@ INSTRUCTIONS = {
     "x86-64-v3": "vpmaddwd",
     "sse2": "pmaddwd",
     "raspberry-pi-5": "sdot",
-    "graviton3": "sdot",
+    "graviton3": "smmla",
     "raspberry-pi-4": "smlal",
 }
 BEYOND_QEMU = ("avx512-vnni", "avx-vnni", "x86-64-v4")
 #: The mask and the value of each instruction's vector and by-element encodings.
 ARM_ENCODINGS = {
     "sdot": [(0xBFE0FC00, 0x0E809400), (0xBFC0F400, 0x0F80E000)],
+    "smmla": [(0xFFE0FC00, 0x4E80A400)],
     "smlal": [(0xBFE0FC00, 0x0E608000), (0xBFC0F400, 0x0F402000)],
 }
 
@@ -128,7 +127,5 @@ def test_every_kind_of_kernel_is_right_at_other_vector_widths(tmp_path, device):
 def test_every_system_gets_its_own_vector_instructions(device, integers, floats):
     graph = extremes()[0]
     graph.check(graph.op("MatMul", graph.input(7, 40), graph.weight(40, 32)))
-    parts = split_model(graph.model())
-    plan = compile_model(parts.graph, machine_for(platform(device)), {}, parts.values).code.plan
-    assembly = generate(plan.routines.functions, plan.target).inspect_source("asm")
+    assembly = graph.assembly(device)
     assert min(len(re.findall(pattern, assembly)) for pattern in (integers, floats)) >= 8

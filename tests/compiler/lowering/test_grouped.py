@@ -1,5 +1,7 @@
 """Weights of 4 and 8 bits in groups, in each stored form, against ONNX Runtime."""
 
+import re
+
 import pytest
 from onnx import TensorProto, helper
 
@@ -65,9 +67,15 @@ def test_every_form_stays_packed_and_is_exact(tmp_path):
     assert graph.verify(tmp_path, separate=True, draws=3)[1] == []
 
 
-@pytest.mark.parametrize("device", ["x86-64-v3", "raspberry-pi-5", "armv7-linux", "wasm"])
+@pytest.mark.parametrize("device", ["x86-64-v3", "graviton3", "android-arm64", "armv7-linux", "wasm"])
 def test_each_processor_s_instructions(tmp_path, device):
     some_forms()[0].verify(tmp_path, device, draws=1)
+
+
+def test_arm_takes_the_data_by_element():
+    graph = some_forms()[0]
+    products = re.findall(r"\tsdot\t.*", graph.assembly("raspberry-pi-5", graph.dims))
+    assert len(products) >= 64 and all(line.endswith("]") for line in products)
 
 
 def test_weights_that_cannot_stay_packed_are_reported(tmp_path):

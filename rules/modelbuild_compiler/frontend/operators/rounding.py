@@ -1,4 +1,4 @@
-"""Casts to the types of `frontend/narrow.py`: each gives, in the wider type, a value that the narrow one has."""
+"""Casts to the types of `frontend/narrow.py`: each gives a value of the narrow type, in the wider one."""
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +11,9 @@ from modelbuild_compiler.frontend.primitives import primitive
 
 _EXPONENT_BITS = 0x7F800000
 #: What a value beyond a type's range becomes, if it does not saturate and is not NaN.
-_OVERFLOWS = {TensorProto.BFLOAT16: np.inf, TensorProto.FLOAT8E5M2: np.inf}
+_OVERFLOWS: dict[int, float] = {TensorProto.BFLOAT16: np.inf, TensorProto.FLOAT8E5M2: np.inf}
+#: The types for which a node has no say in that.
+_SATURATES: dict[int, bool] = {TensorProto.BFLOAT16: False, TensorProto.FLOAT4E2M1: True}
 
 
 @converts("Cast")
@@ -27,10 +29,10 @@ def _cast(node: Node) -> Expr:
 
 
 def rounded(node: Node, x: Expr, kind: int) -> Expr:
-    """float32 values, to the nearest of a narrow float type. The node says what becomes of those beyond it."""
+    """float32 values, to the nearest of a narrow type. The node says what becomes of those beyond it."""
     x, limits = node.emit(x), ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(kind))
     least, most = (_float(float(limit)) for limit in (limits.smallest_normal, limits.max))
-    saturates = {TensorProto.BFLOAT16: False, TensorProto.FLOAT4E2M1: True}.get(kind, node.get("saturate", 1))
+    saturates = _SATURATES.get(kind, node.get("saturate", 1))
     bits = relax.op.bitwise_and(
         primitive(node.builder, "bits", [x], shape(x), "int32"), tensor(_EXPONENT_BITS, "int32")
     )
