@@ -42,7 +42,7 @@ tools: .venv/tools/bin/minio
 
 # OpenVINO is a peer in `bench`. Its dependencies are NumPy, and telemetry.
 .venv/installed: EXTRAS :=
-.venv/installed-dev: EXTRAS := [dask,dev,hub,s3]
+.venv/installed-dev: EXTRAS := [cuda,dask,dev,hub,s3]
 .venv/installed .venv/installed-dev: pyproject.toml constraints.txt | .venv/created
 	$(INSTALL) torch==2.13.0 --editable '.$(EXTRAS)'
 	$(if $(EXTRAS),$(INSTALL) --no-deps openvino)

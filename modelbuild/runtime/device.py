@@ -45,15 +45,15 @@ class Device:
     def architecture(self) -> str:
         return self.target.architecture
 
-    def obstacle(self) -> str | None:
-        """Why this process cannot run the device's code, if it cannot."""
+    def obstacle(self, as_source: bool = False) -> str | None:
+        """Why this process cannot run the device's code, if it cannot. CUDA source needs a compiler."""
         if self.architecture != processor.architecture():
             return f"it is for {self.architecture}, and this machine is {processor.architecture()}"
         if self.target.system != processor.system():
             return f"it is for {self.target.system}, and this machine runs {processor.system()}"
         if lacking := self.lacking_instructions():
             return f"this machine's processor lacks {', '.join(lacking)}"
-        return gpu.obstacle(self.cuda) if self.cuda else None
+        return gpu.obstacle(self.cuda, as_source) if self.cuda else None
 
     def lacking_instructions(self) -> list[str]:
         """Outside Linux this is left to the library, which checks for itself."""

@@ -8,6 +8,8 @@ _DRIVER = "libcuda.so.1"
 #: The one that TVM's wheel is linked against.
 _CUDA_RUNTIME = "libcudart.so.13"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+#: The versions of CUDA that a driver must be for: that of NVRTC's wheel, and that of TVM's.
+_FOR_CUBIN, _FOR_SOURCE = 12, 13
 
 
 def architecture() -> str | None:
@@ -36,13 +38,20 @@ def compiler() -> str | None:
     return "nvrtc" if has_bindings and has_headers else None
 
 
-def obstacle(wanted: str) -> str | None:
-    """Why this machine cannot run CUDA source made for the architecture `wanted`, if it cannot."""
+def obstacle(wanted: str, as_source: bool = False) -> str | None:
+    """Why this machine cannot run a library for the architecture `wanted`, if it cannot."""
     found = architecture()
     if found is None:
         return "it needs an NVIDIA GPU, and this machine has none"
     if int(found.removeprefix("sm_")) < int(wanted.removeprefix("sm_")):
         return f"it needs a GPU of {wanted} or later, and this machine's is {found}"
+    version, needed = ctypes.c_int(), _FOR_SOURCE if as_source else _FOR_CUBIN
+    ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    if version.value < 1000 * needed:
+        present = f"{version.value // 1000}.{version.value % 1000 // 10}"
+        return f"it needs an NVIDIA driver for CUDA {needed} or later, and this machine's is for {present}"
+    if not as_source:
+        return None
     try:
         ctypes.CDLL(_CUDA_RUNTIME)
     except OSError:

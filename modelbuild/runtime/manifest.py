@@ -45,7 +45,7 @@ class Manifest:
     library_bytes: int
     #: The version of TVM that made it, and whose virtual machine can run it.
     tvm: str
-    #: How a CUDA library holds its kernels: as `source`, which is compiled at loading, rather than a cubin.
+    #: How a CUDA library holds its kernels: as a `cubin`, or as `source` that is compiled at loading.
     gpu_code: str | None = None
     #: The prefix of its C names. Without one it has no C interface, and needs TVM's runtime.
     symbol: str | None = None
@@ -68,6 +68,10 @@ class Manifest:
     @property
     def separate(self) -> bool:
         return self.params == "separate"
+
+    @property
+    def as_source(self) -> bool:
+        return self.gpu_code == "source"
 
     @property
     def static(self) -> bool:

@@ -35,7 +35,7 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> "Model"
         raise ModelError(f"threads must be a whole number, at least 1, but is {threads!r}")
     manifest = read_manifest(folder)
     library = folder / manifest.library_file
-    if obstacle := manifest.device.obstacle():
+    if obstacle := manifest.device.obstacle(manifest.as_source):
         raise ModelError(
             f"{library} was built for the device '{manifest.device.name}' and cannot run here: {obstacle}. "
             'Build it with device = "host" to run it on this machine.'

@@ -1,4 +1,4 @@
-"""Runs a library with no C interface, one for CUDA or of format version 1, in TVM's virtual machine.
+"""Runs a library with no C interface, one of CUDA source or of format version 1, in TVM's virtual machine.
 
 That is driven through tvm_ffi alone, since importing `tvm` loads the whole compiler.
 """

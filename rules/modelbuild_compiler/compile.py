@@ -14,10 +14,12 @@ from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
 from modelbuild_compiler.emit.library import LibraryCode
 from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.emit.tables import Declarations
-from modelbuild_compiler.errors import CompileError
+from modelbuild_compiler.errors import SOURCE_FORM, USE_A_CUBIN, CompileError
 from modelbuild_compiler.feedback import PAST, Feedback
 from modelbuild_compiler.frontend.importer import ImportedModel, import_model
 from modelbuild_compiler.frontend.interface import Carried, TensorSpec, carried_by
+from modelbuild_compiler.gpu.halves import rounded
+from modelbuild_compiler.gpu.library import compile_library
 from modelbuild_compiler.ir.kernel import FallbackKernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.lowering.module import lower
@@ -37,7 +39,7 @@ _SLOW_ITERATIONS = 100_000
 
 @dataclass(frozen=True)
 class CompiledModel:
-    #: For a GPU it is an executable of TVM's virtual machine.
+    #: In a CUDA library's source form it is an executable of TVM's virtual machine.
     code: LibraryCode | relax.VMExecutable
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
@@ -59,12 +61,20 @@ def compile_model(
     params: Mapping[str, np.ndarray] | None = None,
     schedules: TuningResults | None = None,
     symbol: str = DEFAULT_SYMBOL,
+    as_source: bool = False,
 ) -> CompiledModel:
-    """Compile the `graph` of a `SplitModel`, embedding `params` if they are given."""
+    """Compile the `graph` of a `SplitModel`, embedding `params` if they are given.
+
+    `as_source` asks for a CUDA library's source form.
+    """
     feedback = Feedback.of(graph)
-    if feedback.state and machine.cuda_arch:
-        raise CompileError("a CUDA library keeps no state between calls, and so cannot generate")
-    model = import_model(graph, feedback.dims(dims), bool(machine.cuda_arch))
+    if feedback.generation and machine.cuda_arch:
+        raise CompileError('a CUDA library cannot generate. Export the model without task = "generate".')
+    if feedback.state and as_source:
+        raise CompileError(f"{SOURCE_FORM} keeps no `state`. {USE_A_CUBIN}")
+    if machine.cuda_arch and not as_source:
+        graph = rounded(graph)
+    model = import_model(graph, feedback.dims(dims), as_source)
     carried = carried_by(feedback, model.inputs, model.outputs)
     inputs = [spec for position, spec in enumerate(model.inputs) if position not in carried.pairs]
     outputs = [spec for position, spec in enumerate(model.outputs) if position not in carried.pairs.values()]
@@ -72,13 +82,16 @@ def compile_model(
     context = model.dims[PAST].max + 1 if feedback.generation else 0
     declared = Declarations(inputs, outputs, model.parameters, ranges, feedback.generation, context)
     arrays = None if params is None else [params[spec.name] for spec in model.parameters]
-    if machine.cuda_arch:
-        from modelbuild_compiler.gpu.pipeline import compile_gpu
+    if as_source:
+        from modelbuild_compiler.gpu.source.pipeline import compile_source
 
-        compiled = compile_gpu(_with_parameters(model, arrays), machine, schedules)
+        compiled = compile_source(_with_parameters(model, arrays), machine, schedules)
+    elif machine.cuda_arch:
+        compiled = compile_library(model.module, carried, declared, machine.cuda_arch, arrays, symbol)
     else:
         compiled = _compile_cpu(model, carried, declared, machine, arrays, schedules or {}, symbol)
     code, kernels, tuned, warnings = compiled
+    warnings += _expanded_weights(code.plan.program) if isinstance(code, LibraryCode) else []
     signature = inputs, outputs, model.parameters, model.constants, ranges
     return CompiledModel(code, *signature, kernels, tuned, warnings, context)
 
@@ -99,7 +112,6 @@ def _compile_cpu(
     recorded, warnings = applicable(kernels, schedules)
     choosers = {k.kernel: k.chooser(recorded[k.id]) for k in kernels if k.id in recorded}
     warnings += _slow_operators(fallback, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
-    warnings += _expanded_weights(program)
 
     program = schedule_program(program, processor, choosers)
     plan = Plan(program, processor, cpu_target(machine), symbol, separate=arrays is None)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 _REWRITE = "Write that part of the model with other operators, or end the model before it."
+SOURCE_FORM = "a CUDA library in source form"
+USE_A_CUBIN = 'Install modelbuild[cuda], and set gpu_code = "cubin".'
 
 
 class CompileError(Exception):
@@ -31,12 +33,15 @@ class UnsupportedNode:
 class UnsupportedOperators(CompileError):
     """The model uses operators that cannot be compiled."""
 
-    def __init__(self, nodes: list[UnsupportedNode]) -> None:
-        super().__init__(nodes)
-        self.nodes = nodes
+    def __init__(self, nodes: list[UnsupportedNode], as_source: bool = False) -> None:
+        """`as_source` says that only a CUDA library's source form lacks them."""
+        super().__init__(nodes, as_source)
+        self.nodes, self.as_source = nodes, as_source
 
     @property
     def advice(self) -> str:
+        if self.as_source:
+            return USE_A_CUBIN
         if any(node.operator.startswith(("Random", "Bernoulli")) for node in self.nodes):
             return "A library draws no random numbers. Take them as an input, or give an onnx_file a `seed`."
         return _REWRITE
@@ -46,4 +51,5 @@ class UnsupportedOperators(CompileError):
         for node in self.nodes:
             names.setdefault(node.operator, []).append(node.name)
         lines = [f"  {operator}: {', '.join(nodes)}" for operator, nodes in sorted(names.items())]
-        return "\n".join(["TVM cannot compile these operators (operator: nodes):", *lines])
+        refusal = f"{SOURCE_FORM} cannot have" if self.as_source else "TVM cannot compile"
+        return "\n".join([f"{refusal} these operators (operator: nodes):", *lines])

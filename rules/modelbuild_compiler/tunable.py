@@ -165,7 +165,7 @@ def tunable_kernels(graph: onnx.ModelProto, machine: Machine, dims: Dims) -> lis
     """The distinct kernels of a model. `graph` is that of a `SplitModel`."""
     module = import_model(graph, dims, bool(machine.cuda_arch)).module
     if machine.cuda_arch:
-        from modelbuild_compiler.gpu.tunable import gpu_kernels
+        from modelbuild_compiler.gpu.source.tunable import gpu_kernels
 
         return gpu_kernels(module, machine)
     return kernels_of(lower(module, processor_of(machine)), machine)

@@ -61,6 +61,7 @@ CASES = [
     (TvmTune, COMPILED, {**RECOMPILED, "trials": 3, "seconds": 3}),
     (TvmLibrary, COMPILED, {**RECOMPILED, "schedules": "s.json", "params": "separate", **SCORED}),
     (TvmLibrary, COMPILED | SCORED, {**CODE, "symbol": "a", "link": "static", "state": {"a": "b"}}),
+    (TvmLibrary, {"model": ":m", "device": "cuda-sm80"}, {"gpu_code": "source"}),
     (Bundle, {"targets": [":a"]}, {"targets": [":a", ":b"], "standalone": True, "format": "wheel"}),
     (Bundle, {"targets": [":a"], "format": "wheel"}, {"version": "2.0"}),
     (Command, {"run": ["a"], "outs": ["a"]}, {"run": ["a", "b"], "outs": ["b"], **CODE}),

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 KERNELS_FILE, SOURCE_FILE = "kernels.o", "library.c"
+#: A CUDA library's kernels, which lie beside it for profilers and for the curious.
+CUDA_FILE = "kernels.cu"
 DEFAULT_SYMBOL = "model"
 
 _C_FUNCTIONS = ("open", "run", "close", "error", "input", "output", "set_dim", "output_shape")

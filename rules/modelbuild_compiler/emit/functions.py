@@ -45,7 +45,18 @@ def function_of(kernel: Kernel | FallbackKernel, processor: Processor, target: T
     """It takes the buffers that the kernel reads, then those that it writes."""
     if isinstance(kernel, Kernel):
         return write_function(kernel.anonymous(), processor)
-    function = schedule_fallback(kernel.function, processor.cores).with_attr("target", target)
+    function = plain_loops(schedule_fallback(kernel.function, processor.cores), target)
+    if not kernel.symbols:
+        return function
+    sizes = {symbol: tirx.decl_buffer((1,), "int64", "size", layout=None) for symbol in kernel.symbols}
+    arrays, given = list(function.params), len(kernel.inputs)
+    body = with_sizes(function.body, sizes)
+    return tirx.PrimFunc([*arrays[:given], *sizes.values(), *arrays[given:]], body)
+
+
+def plain_loops(function: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """One of TVM's own operators, without blocks and over flat buffers."""
+    function = function.with_attr("target", target)
     # TVM's hand-written operators leave open where in its memory a buffer starts.
     whole = {
         buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, layout=None)
@@ -53,13 +64,7 @@ def function_of(kernel: Kernel | FallbackKernel, processor: Processor, target: T
         if not isinstance(buffer.elem_offset, tirx.IntImm)
     }
     function = function.specialize(whole) if whole else function
-    function = tvm.transform.Sequential(_FALLBACK_PASSES)(IRModule({"main": function}))["main"]
-    if not kernel.symbols:
-        return function
-    sizes = {symbol: tirx.decl_buffer((1,), "int64", "size", layout=None) for symbol in kernel.symbols}
-    arrays, given = list(function.params), len(kernel.inputs)
-    body = with_sizes(function.body, sizes)
-    return tirx.PrimFunc([*arrays[:given], *sizes.values(), *arrays[given:]], body)
+    return tvm.transform.Sequential(_FALLBACK_PASSES)(IRModule({"main": function}))["main"]
 
 
 def generate(functions: Mapping[str, tirx.PrimFunc], target: Target) -> tvm.runtime.Module:

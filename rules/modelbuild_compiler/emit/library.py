@@ -49,7 +49,7 @@ class LibraryCode:
         """Writes `KERNELS_FILE` and `SOURCE_FILE`, and returns the flags that compile the latter there."""
         plan, includes = self.plan, [str(tables.RUNTIME)]
         generate(plan.routines.functions, plan.target).write_to_file(str(folder / KERNELS_FILE))
-        self._write_image(folder / tables.IMAGE_FILE)
+        self._write_image(folder)
         parts = ["#define _GNU_SOURCE", tables.tables(plan, self.declared)]
         if interfaces.processor_bits is not None:
             rows = ", ".join(
@@ -63,10 +63,10 @@ class LibraryCode:
         (folder / SOURCE_FILE).write_text("\n".join(parts) + "\n", encoding="ascii")
         return ["-std=gnu23", "-fvisibility=hidden", *(f"-I{path}" for path in includes)]
 
-    def _write_image(self, path: Path) -> None:
+    def _write_image(self, folder: Path) -> None:
         plan = self.plan
         kernels = [] if self.embedded is None else plan.static_kernels
-        with path.open("wb") as file:
+        with (folder / tables.IMAGE_FILE).open("wb") as file:
             file.truncate(plan.image_bytes)
             for buffer, array in fold(
                 kernels, {**plan.program.constants, **(self.embedded or {})}, list(plan.image)

@@ -66,6 +66,8 @@ class EntryPoint:
 
 
 class Plan:
+    on_gpu = False
+
     def __init__(
         self, program: Program, processor: Processor, target: Target, symbol: str, *, separate: bool
     ) -> None:

@@ -78,7 +78,7 @@ def header(plan: Plan, declared: Declarations) -> str:
         text = (RUNTIME / file).read_text(encoding="ascii")
         return Template(text).substitute(symbol=plan.symbol, SYMBOL=upper, **values)
 
-    more = filled("state.h.in") * plan.keeps_state
+    more = filled("state.h.in") * plan.keeps_state + filled("cuda.h.in") * plan.on_gpu
     if declared.generation:
         more += filled("generation.h.in", context=declared.context, vocabulary=declared.generation.vocabulary)
     return filled(
@@ -104,6 +104,7 @@ def tables(plan: Plan, declared: Declarations) -> str:
         header(plan, declared),
         f"#define MB_NAME(name) {symbol}_##name",
         f"#define MB_CODE(name) {symbol.upper()}_##name",
+        f"#define MB_GPU {int(plan.on_gpu)}",
         f"#define MB_SEPARATE {int(plan.prepare is not None)}",
         f"#define MB_MOST_ARGUMENTS {max((len(call.arguments) for call in calls), default=1)}",
         f"#define MB_SCRATCH_BYTES ((size_t){routines.scratch_bytes}u)",

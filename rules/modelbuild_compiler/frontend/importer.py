@@ -19,7 +19,13 @@ from tvm import IRModule, ir, relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
 from modelbuild_compiler.dims import Dims, SizeRange
-from modelbuild_compiler.errors import CompileError, DimensionError, UnsupportedOperators
+from modelbuild_compiler.errors import (
+    SOURCE_FORM,
+    USE_A_CUBIN,
+    CompileError,
+    DimensionError,
+    UnsupportedOperators,
+)
 from modelbuild_compiler.frontend import control
 from modelbuild_compiler.frontend.definitions import definition
 from modelbuild_compiler.frontend.extents import settled
@@ -82,16 +88,21 @@ class ImportedModel:
     nodes: Mapping[ir.Var, str]
 
 
-def import_model(model: onnx.ModelProto, dims: Dims, for_gpu: bool = False) -> ImportedModel:
-    """`model` is the `graph` of a `SplitModel`."""
-    if unsupported := unsupported_nodes(model, for_gpu):
+def import_model(model: onnx.ModelProto, dims: Dims, as_source: bool = False) -> ImportedModel:
+    """`model` is the `graph` of a `SplitModel`.
+
+    `as_source` is for a CUDA library's source form, which takes only Relax's own operators, at fixed sizes.
+    """
+    if unsupported := unsupported_nodes(model):
         raise UnsupportedOperators(unsupported)
+    if as_source and (unsupported := unsupported_nodes(model, as_source)):
+        raise UnsupportedOperators(unsupported, as_source)
     # Each layer may need a little more than the last, and users are told what they all need.
     raised: dict[str, SizeRange] = {}
     first: TooSmall | None = None
     while True:
         try:
-            imported = _import(model, {**dims, **raised}, for_gpu)
+            imported = _import(model, {**dims, **raised}, as_source)
             break
         except TooSmall as error:
             first, given = first or error, dims[error.name]
@@ -100,9 +111,9 @@ def import_model(model: onnx.ModelProto, dims: Dims, for_gpu: bool = False) -> I
     if first:
         needs = " and ".join(f"{name} a min of at least {sizes.min}" for name, sizes in raised.items())
         raise DimensionError(f"{first} In `dims`, give {needs}.")
-    if for_gpu and imported.dims:
+    if as_source and imported.dims:
         raise DimensionError(
-            f"a CUDA library has fixed sizes. In `dims`, give {min(imported.dims)} one size."
+            f"{SOURCE_FORM} has fixed sizes, and {min(imported.dims)} has a range. {USE_A_CUBIN}"
         )
     return imported
 
@@ -113,7 +124,7 @@ def _spec(name: str, extents: Sequence[Extent], kind: str) -> TensorSpec:
 
 
 def _import(
-    model: onnx.ModelProto, dims: Dims, for_gpu: bool, limits: Mapping[str, int] | None = None
+    model: onnx.ModelProto, dims: Dims, as_source: bool, limits: Mapping[str, int] | None = None
 ) -> ImportedModel:
     """Which counts `dims` bounds by the names of outputs' axes is known only once the model is imported."""
     graph = (ranged_resize.inlined(model) if model.functions else model).graph
@@ -135,7 +146,7 @@ def _import(
     }
     opset = next((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), 1)
     most = {name: n if isinstance(n, int) else n.max for name, n in dims.items()}
-    importer = _Importer(opset, {**most, **(limits or {})}, for_gpu)
+    importer = _Importer(opset, {**most, **(limits or {})}, as_source)
     builder = importer.builder
     halves = half_weights(graph)
     notes = {
@@ -156,11 +167,11 @@ def _import(
                 outputs.append(_spec(declared.name, shape(results[-1]), wanted))
             result = builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
         builder.emit_func_output(result)
-    if for_gpu and importer.counts.origins:
-        raise CompileError("the shape of a result depends on values, and a CUDA library has fixed sizes")
+    if as_source and importer.counts.origins:
+        raise CompileError(f"{SOURCE_FORM} has fixed sizes, and a shape depends on values. {USE_A_CUBIN}")
     names = _count_names(graph, results, importer.counts)
     if limits is None and (found := {count: most[name] for count, name in names.items() if name in most}):
-        return _import(model, dims, for_gpu, found)
+        return _import(model, dims, as_source, found)
     importer.counts.require_bounds(names)
     return ImportedModel(builder.get(), inputs, outputs, parameters, constants, ranges, importer.nodes)
 
@@ -181,10 +192,10 @@ def _count_names(graph: onnx.GraphProto, results: Sequence[Any], counts: Counts)
 class _Importer:
     """A value is a NumPy array if it is known, `Sizes` if it is a formula, or else a Relax expression."""
 
-    def __init__(self, opset: int, limits: Mapping[str, int], for_gpu: bool) -> None:
+    def __init__(self, opset: int, limits: Mapping[str, int], as_source: bool) -> None:
         self.builder = relax.BlockBuilder()
         self.counts = Counts(self.builder, limits)
-        self._opset, self._for_gpu = opset, for_gpu
+        self._opset, self._as_source = opset, as_source
         self._known = KnownSizes()
         self.nodes: dict[ir.Var, str] = {}
         self._tvm_converters = _get_convert_map()
@@ -250,7 +261,7 @@ class _Importer:
             return known
         if (known := fold(node, inputs, self._opset)) is not None:
             return known
-        if not self._for_gpu and (fused := attention.fused(given)) is not None:
+        if not self._as_source and (fused := attention.fused(given)) is not None:
             return [fused]
         if node.op_type in EXPANDED and node.domain != "com.microsoft":
             return self._inline(*definition(node, inputs, self._opset), inputs)
@@ -291,8 +302,8 @@ class _Importer:
             given = dict(zip((value.name for value in graph.input), inputs, strict=True))
             return self.run(graph, ChainMap(given, scope))
 
-        if node.proto.op_type == "If" and self._for_gpu and not isinstance(node.inputs[0], np.ndarray):
-            # A GPU computes both branches, and selects.
+        if node.proto.op_type == "If" and self._as_source and not isinstance(node.inputs[0], np.ndarray):
+            # Both branches are computed, and one is selected.
             pairs = zip(*(run(node.get(name), []) for name in ("then_branch", "else_branch")), strict=True)
             return [relax.op.where(relax.op.reshape(node[0], ()), *map(node.value, pair)) for pair in pairs]
         return _NESTING[node.proto.op_type](node, run)

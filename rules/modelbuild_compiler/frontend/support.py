@@ -34,7 +34,7 @@ EXPANDED = frozenset(_DEFINED.split())
 _BY_VALUE = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique")
 OPERATORS = frozenset({*_NAMES.split(), *_BY_VALUE, *EXPANDED})
 _STEPPED = ("DynamicQuantizeLSTM", "GRU", "LSTM", "LinearAttention", "LogCumSumExp", "RNN")
-_CPU_ONLY = ("BitCast", "MatMulNBits", grouped.OPERATOR, *_STEPPED, *_BY_VALUE)
+_NOT_AS_SOURCE = ("BitCast", "MatMulNBits", grouped.OPERATOR, *_STEPPED, *_BY_VALUE)
 #: Of the operators that ONNX Runtime adds.
 _CONTRIBUTED = """
 Attention BiasGelu DequantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
@@ -51,7 +51,7 @@ _BY_DOMAIN = {
 }
 
 
-def unsupported_nodes(model: onnx.ModelProto, for_gpu: bool = False) -> list[UnsupportedNode]:
+def unsupported_nodes(model: onnx.ModelProto, as_source: bool = False) -> list[UnsupportedNode]:
     """Every node that cannot be compiled. The model's weights need not be loaded."""
     functions = {(function.domain, function.name) for function in model.functions}
     return [
@@ -62,7 +62,7 @@ def unsupported_nodes(model: onnx.ModelProto, for_gpu: bool = False) -> list[Uns
             node.op_type not in _BY_DOMAIN.get(node.domain, ())
             and (node.domain, node.op_type) not in functions
         )
-        or (for_gpu and (node.op_type in _CPU_ONLY or narrow_result(node)))
+        or (as_source and (node.op_type in _NOT_AS_SOURCE or narrow_result(node)))
     ]
 
 

@@ -28,15 +28,15 @@ def fuse(program: Program) -> None:
             and len(readers[kernel.out.buffer]) == 1
         ):
             (reader,) = readers[kernel.out.buffer]
-            if merged := _merge(kernel, kernels[reader]):
-                kernels[reader], home = merged, reader
+            if both := merged(kernel, kernels[reader]):
+                kernels[reader], home = both, reader
                 del kernels[position]
         for buffer in kernel.reads:
             readers[buffer].add(home)
     program.restart(list(kernels.values()))
 
 
-def _merge(producer: Kernel, consumer: Step) -> Kernel | None:
+def merged(producer: Kernel, consumer: Step) -> Kernel | None:
     buffer = producer.out.buffer
     if not isinstance(consumer, Kernel) or not producer.takes_formula:
         return None

@@ -12,7 +12,7 @@ _PARALLEL_ITERATIONS = 8_192
 
 def schedule_fallback(function: tirx.PrimFunc, cores: int) -> tirx.PrimFunc:
     schedule = s_tir.Schedule(function)
-    for block, loops, extents in _nests(schedule):
+    for block, loops, extents in nests_of(schedule):
         axes = schedule.get(block).iter_vars
         if cores == 1 or prod(extents) < _PARALLEL_ITERATIONS or len(loops) != len(axes):
             continue
@@ -28,7 +28,7 @@ def schedule_fallback(function: tirx.PrimFunc, cores: int) -> tirx.PrimFunc:
 
 def iterations(function: tirx.PrimFunc) -> int:
     """About how many times the function's innermost statements run."""
-    nests = sum(prod(extents) for _, _, extents in _nests(s_tir.Schedule(function)))
+    nests = sum(prod(extents) for _, _, extents in nests_of(s_tir.Schedule(function)))
     return max(nests, prod(map(_typical, function.params[-1].ty.shape)))
 
 
@@ -36,7 +36,7 @@ def _typical(extent: ir.Expr) -> int:
     return typical(extent_of(extent))
 
 
-def _nests(schedule: s_tir.Schedule) -> list[tuple[object, list[object], list[int]]]:
+def nests_of(schedule: s_tir.Schedule) -> list[tuple[object, list[object], list[int]]]:
     body = schedule.mod["main"].body
     if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
         return []

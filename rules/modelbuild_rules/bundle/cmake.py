@@ -33,6 +33,8 @@ def write(folder: Path, manifest: Manifest) -> None:
     if manifest.static:
         if system.startswith("Linux") or system == "Android":
             properties["INTERFACE_LINK_LIBRARIES"] = "m" if system == "Android" else "m;pthread"
+        if manifest.device.cuda:
+            properties["INTERFACE_LINK_LIBRARIES"] += ";dl"
     elif system == "Windows":
         properties["IMPORTED_IMPLIB"] = f"{_SOURCE}/{manifest.device.target.companions[0]}"
     elif system == "macOS":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modelbuild.api import ActionError
 from modelbuild.runtime.api import Manifest, read_manifest
+from modelbuild_compiler.errors import SOURCE_FORM, USE_A_CUBIN
 from modelbuild_rules.bundle import cmake, selftest
 from modelbuild_rules.bundle.tvm import loader
 from modelbuild_rules.shared.libraries.golden import Terms
@@ -47,8 +48,10 @@ def lay_out(library: Path, golden: Path, terms: Terms, folder: Path, *, standalo
     """Fills `folder`, and returns the names of the programs in it."""
     manifest = read_manifest(library)
     device = manifest.device
-    if device.cuda:
-        raise ActionError(f"a bundle holds libraries for CPUs only, and so none for '{device.name}'")
+    if manifest.as_source:
+        raise ActionError(
+            f"a bundle cannot hold {SOURCE_FORM}, as that for '{device.name}' is. {USE_A_CUBIN}"
+        )
     folder.mkdir(parents=True)
     for name in manifest.files:
         (folder / name).symlink_to((library / name).absolute())
@@ -65,7 +68,7 @@ def lay_out(library: Path, golden: Path, terms: Terms, folder: Path, *, standalo
         return []
 
     cmake.write(folder, manifest)
-    is_plain = not (manifest.static or manifest.is_ranged or manifest.stateful)
+    is_plain = not (manifest.static or manifest.is_ranged or manifest.stateful or device.cuda)
     with_tvm = not standalone and device.target.has_tvm and is_plain
     if with_tvm:
         loader.add_to(folder, manifest)
@@ -110,6 +113,7 @@ def _write_readme(folder: Path, manifest: Manifest, usage: str, *, with_tvm: boo
         "Windows": "Windows 10 or later",
         "WebAssembly": "a browser or Node with WebAssembly SIMD",
     }.get(device.target.system, device.target.system)
+    needs += f", an NVIDIA GPU of {device.cuda} or later, its driver for CUDA 12 or later" * bool(device.cuda)
     licenses = "lib/ holds Apache TVM's runtime, and licenses/" if with_tvm else "licenses/ holds"
     text = _README.format(
         triple=device.triple,

@@ -12,6 +12,7 @@ from string import Template
 import modelbuild.runtime
 from modelbuild.api import ActionError
 from modelbuild.runtime.api import Device, Manifest
+from modelbuild_compiler.errors import SOURCE_FORM, USE_A_CUBIN
 from modelbuild_rules.bundle.steps import package_name
 from modelbuild_rules.shared.toolchain import zig
 
@@ -78,7 +79,9 @@ def _platform_of_all(libraries: Mapping[str, Manifest]) -> str:
             raise ActionError(
                 f"Python cannot load the static library of '{place}'. Give it link = \"shared\"."
             )
-        if device.cuda or not platform_tag(device):
+        if manifest.as_source:
+            raise ActionError(f"a wheel cannot hold '{place}', which is {SOURCE_FORM}. {USE_A_CUBIN}")
+        if not platform_tag(device):
             raise ActionError(f"a wheel cannot hold '{place}', which is for '{device.name}'")
     if len({manifest.device.triple for manifest in libraries.values()}) > 1:
         listed = ", ".join(f"'{place}' is for {m.device.triple}" for place, m in libraries.items())

@@ -120,7 +120,7 @@ def _check_sequence(context: Context, library: Path, manifest: Manifest, model: 
         )
     verified = "no" if stand_in else runner.name
     RunResults(verified=verified, calls_checked=len(calls.feeds), tokens_checked=calls.tokens).report(context)
-    if runner is NATIVE and not stand_in:
+    if runner is NATIVE and not stand_in and not manifest.device.cuda:
         # A generator spends its time on single tokens.
         speed.compare(context, library, model, calls.feeds[int(bool(calls.tokens))], (feedback, calls.sizes))
     terms = _terms(tolerance, bool(stand_in), seeded=True)
@@ -132,7 +132,7 @@ def time_library(context: Context) -> None:
     manifest = read_manifest(library)
     device, board = manifest.device, RunArguments.of(context).board
     if not board:
-        if obstacle := device.obstacle():
+        if obstacle := device.obstacle(manifest.as_source):
             raise MachineError(
                 f"check.max_latency_ms cannot be measured for '{device.name}': {obstacle}. "
                 "Emulated timings say nothing about a device, "
@@ -149,7 +149,7 @@ def time_library(context: Context) -> None:
 def _runner(context: Context, manifest: Manifest, board: str | None) -> tuple[Runner, Device | None]:
     """How the check runs the library, and the device that stands in if it cannot run that very file."""
     device, file = manifest.device, manifest.library_file
-    if board or not (lack := unrunnable(device)):
+    if board or not (lack := unrunnable(device, manifest.as_source)):
         runner = runner_for(device, board)
         if runner is ON_GLIBC:
             context.warn(
@@ -227,7 +227,7 @@ def _rebuilt(context: Context, like: Manifest, parts: SplitModel, stand_in: Devi
         recipe = compiling.Recipe(compiling.resolve_device(stand_in, {"cpu": probes.host()}), dims)
     else:
         schedules, _ = compiling.given_schedules(context, like.device)
-        recipe = compiling.Recipe(stand_in or like.device, dims, schedules)
+        recipe = compiling.Recipe(stand_in or like.device, dims, schedules, as_source=like.as_source)
     folder = Path(tempfile.mkdtemp(dir=context.scratch))
     recipe.build(parts.graph, None if like.separate else parts.values, folder)
     if like.separate:

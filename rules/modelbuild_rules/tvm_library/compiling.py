@@ -45,6 +45,8 @@ class Recipe:
     schedules: Mapping[str, Any] | None = None
     symbol: str = DEFAULT_SYMBOL
     link: str = "shared"
+    #: Whether a CUDA library holds source and not a cubin.
+    as_source: bool = False
 
     def build(
         self, graph: onnx.ModelProto, embedded: Mapping[str, np.ndarray] | None, folder: Path
@@ -52,10 +54,12 @@ class Recipe:
         """Writes the library and its manifest, and returns the manifest and the compiler's warnings."""
         with compiler_errors():
             machine = machine_for(self.device)
-            compiled = compile_model(graph, machine, self.dims, embedded, self.schedules, self.symbol)
-        static, on_gpu = self.link == "static", bool(self.device.cuda)
+            compiled = compile_model(
+                graph, machine, self.dims, embedded, self.schedules, self.symbol, self.as_source
+            )
+        static, as_source = self.link == "static", self.as_source
         library = folder / (STATIC_FILE if static else self.device.target.library)
-        if on_gpu:
+        if as_source:
             linking.link_for_tvm(compiled.code, self.device, library)
         else:
             linking.link_library(compiled.code, self.device, folder, static=static)
@@ -73,13 +77,12 @@ class Recipe:
             kernels_tuned=compiled.tuned_kernels,
             library_bytes=library.stat().st_size,
             tvm=metadata.version("apache-tvm"),
-            # The compiler never makes a cubin, whose bytes would depend on the build machine's toolkit.
-            gpu_code="source" if on_gpu else None,
-            symbol=None if on_gpu else self.symbol,
+            gpu_code=self.device.cuda and ("source" if as_source else "cubin"),
+            symbol=None if as_source else self.symbol,
             link=self.link,
-            arena_bytes=None if on_gpu else compiled.code.arena_bytes,
+            arena_bytes=None if as_source else compiled.code.arena_bytes,
             dims=tuple(Dimension(name, **asdict(sizes)) for name, sizes in compiled.dims.items()),
-            stateful=not on_gpu and compiled.code.plan.keeps_state,
+            stateful=not as_source and compiled.code.plan.keeps_state,
             context=compiled.context or None,
             tokenizer_files=tuple(files),
         )
@@ -91,7 +94,7 @@ def compile_library(context: Context) -> None:
     args = CompileArguments.of(context)
     device = resolve_device(args.device, context.machine)
     schedules, about_schedules = given_schedules(context, device)
-    recipe = Recipe(device, args.dims, schedules, args.symbol, args.link)
+    recipe = Recipe(device, args.dims, schedules, args.symbol, args.link, args.gpu_code == "source")
     graph, embedded = _graph_and_embedded(context, args)
     with compiler_errors():
         feedback = Feedback.of(graph).with_state(args.state or {})

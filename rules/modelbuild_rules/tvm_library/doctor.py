@@ -17,7 +17,7 @@ def check(args: Mapping[str, Any]) -> list[Finding]:
     device = run.device
     if run.board:
         return _board(device.name, run.board)
-    lack = unrunnable(device)
+    lack = unrunnable(device, run.gpu_code == "source")
     if not lack or not (lack.install or device.cuda):
         return []
     problem = f'libraries for {device.name} get verified = "no": {lack.reason}'
@@ -26,7 +26,7 @@ def check(args: Mapping[str, Any]) -> list[Finding]:
 
 def latency(args: Mapping[str, Any]) -> list[Finding]:
     run = RunArguments.parse(args)
-    if run.board or not (obstacle := run.device.obstacle()):
+    if run.board or not (obstacle := run.device.obstacle(run.gpu_code == "source")):
         return []
     problem = f"check.max_latency_ms cannot be measured for {run.device.name}: {obstacle}"
     return [Finding(problem, f"{_use_a_board(run.device)}, or remove the limit")]

@@ -54,8 +54,8 @@ EMULATED = Runner("emulated", guest.run_as_guest)
 ON_GLIBC = Runner("no", guest.run_as_guest)
 
 
-def unrunnable(device: Device) -> Unrunnable | None:
-    if not (obstacle := device.obstacle()):
+def unrunnable(device: Device, as_source: bool = False) -> Unrunnable | None:
+    if not (obstacle := device.obstacle(as_source)):
         return None
     program = guest.guest_of(device)
     if device.cuda:

@@ -21,21 +21,25 @@ from modelbuild.api import (
     Source,
     Step,
 )
+from modelbuild.runtime.api import Device
 from modelbuild_compiler.emit.files import DEFAULT_SYMBOL
+from modelbuild_compiler.errors import SOURCE_FORM, USE_A_CUBIN
+from modelbuild_compiler.gpu import nvrtc
 from modelbuild_rules.shared.checks.attributes import Check
 from modelbuild_rules.shared.checks.steps import Limits
 from modelbuild_rules.shared.checks.views import CHECK_VIEWS
 from modelbuild_rules.shared.devices.needs import HOST_PROBES, code_probes, equipment, runner_probes
 from modelbuild_rules.shared.devices.table import find_board, find_device
 from modelbuild_rules.shared.libraries.dims import Dim, resolved_dims
-from modelbuild_rules.tvm_library.steps import CompileArguments, RunArguments
+from modelbuild_rules.tvm_library.steps import CompileArguments, GpuCode, RunArguments
 
 #: With these prefixes, `_open` or `_error` would replace a function of libc or of the library's own C.
 _TAKEN_SYMBOLS = re.compile(r"mb(_.*)?|sem|shm|mq|iconv|fts|fts64|argp|pidfd|fanotify|posix_trace", re.I)
 
+_TOOLS = ("apache-tvm", "apache-tvm-ffi", "numpy", "onnx", "safetensors", "ziglang")
 _step = partial(
     Step,
-    tools=("apache-tvm", "apache-tvm-ffi", "numpy", "onnx", "safetensors", "ziglang"),
+    tools=_TOOLS,
     code=("modelbuild_compiler", "modelbuild.runtime"),
     # Without the compiler, so that a rebuild after retraining never waits for it to load.
     preload=("modelbuild_rules.tvm_library.checking",),
@@ -77,6 +81,8 @@ class TvmLibrary(PythonRule):
     """The prefix of the library's C names, and the name of its header."""
     link: Literal["shared", "static"] = "shared"
     """A static library is libmodel.a, for linking into a program."""
+    gpu_code: GpuCode | None = None
+    """How a CUDA library holds its kernels. The default is a cubin wherever that is possible."""
     check: Check = Field(default_factory=Check)
     """What the library must satisfy when it is compared with ONNX Runtime."""
 
@@ -94,9 +100,9 @@ class TvmLibrary(PythonRule):
     def steps(self, planning: Planning) -> Sequence[Step]:
         device = find_device(self.device, planning)
         board = find_board(device, planning)
-        if device.cuda and self.symbol != DEFAULT_SYMBOL:
-            raise BadAttribute("symbol", "a CUDA library has no C interface")
-        if self.link == "static" and (device.cuda or board or device.architecture == "wasm32"):
+        gpu_code = self._gpu_code(device, board)
+        compiler = partial(_step, tools=(*_TOOLS, *[nvrtc.PACKAGE] * (gpu_code == "cubin")))
+        if self.link == "static" and (board or device.architecture == "wasm32"):
             reason = "is checked on a board, which loads" if board else "takes"
             raise BadAttribute("link", f"'{device.name}' {reason} only shared libraries")
         model: dict[str, Input] = {"model": self.model}
@@ -109,7 +115,7 @@ class TvmLibrary(PythonRule):
             source = {"graph": Output("split", only=("graph.onnx",))}
             parameters = {"parameters": Output("split", only=("params.safetensors",))}
         steps.append(
-            _step(
+            compiler(
                 "compile",
                 "modelbuild_rules.tvm_library.compiling:compile_library",
                 args=CompileArguments(
@@ -118,6 +124,7 @@ class TvmLibrary(PythonRule):
                     params=self.params,
                     symbol=self.symbol,
                     link=self.link,
+                    gpu_code=gpu_code,
                     state=self.state or None,
                 ).json(),
                 inputs=source | schedules,
@@ -132,7 +139,11 @@ class TvmLibrary(PythonRule):
         library = {"library": Output("compile"), **parameters}
         on_device = partial(_step, resources=equipment(device, board))
         run = RunArguments(
-            device=device, dims=resolved_dims(self.dims), board=board, state=self.state or None
+            device=device,
+            dims=resolved_dims(self.dims),
+            board=board,
+            state=self.state or None,
+            gpu_code=gpu_code,
         )
         check = on_device(
             "check",
@@ -161,3 +172,19 @@ class TvmLibrary(PythonRule):
             )
             steps.append(timing)
         return steps
+
+    def _gpu_code(self, device: Device, board: str | None) -> GpuCode | None:
+        """Boards and tuning records go through TVM's virtual machine, which runs only the source form."""
+        if not device.cuda:
+            return None
+        needs_tvm = "the device's `rpc`" if board else "`schedules`" if self.schedules else None
+        if self.gpu_code == "cubin" and needs_tvm:
+            raise BadAttribute("gpu_code", f"{needs_tvm} can be used only with the source form")
+        if self.gpu_code == "cubin" and not nvrtc.is_installed():
+            raise BadAttribute("gpu_code", f"a cubin needs {nvrtc.PACKAGE}. Install modelbuild[cuda].")
+        if self.gpu_code != "source" and not needs_tvm and nvrtc.is_installed():
+            return "cubin"
+        if self.symbol != DEFAULT_SYMBOL or self.link == "static":
+            attribute = "link" if self.link == "static" else "symbol"
+            raise BadAttribute(attribute, f"{SOURCE_FORM} has no C interface. {USE_A_CUBIN}")
+        return "source"

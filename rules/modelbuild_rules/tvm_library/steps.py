@@ -8,6 +8,8 @@ from modelbuild_compiler.dims import Dims
 from modelbuild_rules.shared.checks.steps import CheckArguments
 from modelbuild_rules.shared.contracts import Arguments, Count, Measured, Results
 
+GpuCode = Literal["cubin", "source"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CompileArguments(Arguments):
@@ -16,6 +18,7 @@ class CompileArguments(Arguments):
     params: Literal["embedded", "separate"] | None = None
     symbol: str
     link: Literal["shared", "static"]
+    gpu_code: GpuCode | None = None
     state: dict[str, str] | None = None
 
 
@@ -35,6 +38,7 @@ class RunArguments(CheckArguments):
     #: The device's `rpc` address.
     board: str | None = None
     state: dict[str, str] | None = None
+    gpu_code: GpuCode | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

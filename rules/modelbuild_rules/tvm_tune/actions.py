@@ -39,7 +39,7 @@ from modelbuild_rules.tvm_tune.store import NAMESPACE, REMOVALS, Store, record_k
 from modelbuild_rules.tvm_tune.whole_model import best_records
 
 with without_torch():
-    from modelbuild_compiler.gpu.tunable import GpuKernel
+    from modelbuild_compiler.gpu.source.tunable import GpuKernel
     from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
     from modelbuild_rules.shared.devices.resolve import machine_for, resolve_device
 

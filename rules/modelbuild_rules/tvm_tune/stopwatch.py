@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from modelbuild.api import ActionError, MachineError
-from modelbuild.runtime.api import Device, gpu, processor, without_torch
+from modelbuild.runtime.api import Device, processor, without_torch
 from modelbuild_rules.shared.devices import board
 from modelbuild_rules.shared.toolchain import zig
 from modelbuild_rules.shared.toolchain.linking import link_for_tvm
@@ -155,7 +155,7 @@ def _call(machine: Any, function: str, arguments: list[Any]) -> list[Any]:
 
 
 def _require_local(device: Device) -> None:
-    if obstacle := device.obstacle() or (device.cuda and gpu.obstacle(device.cuda)):
+    if obstacle := device.obstacle(as_source=True):
         raise MachineError(
             f"cannot tune for '{device.name}' here: {obstacle}. Tuning needs real timings, and emulated "
             'ones say nothing about a device. Name a board with rpc = "HOST:PORT" in '

@@ -17,6 +17,7 @@ static int attribute(int *value, int which) {
 
 int cuDeviceGetAttribute(int *value, int which, int device) { return attribute(value, which); }
 int cudaDeviceGetAttribute(int *value, int which, int device) { return attribute(value, which); }
+int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cudaGetDeviceCount(int *count) { return *count = 1, 0; }
 int cudaGetDevice(int *device) { return *device = 0; }
 int cuDeviceGet(int *device, int index) { return *device = 0; }

@@ -22,6 +22,7 @@ model = ":model"
 device = ["cuda-sm80", "cuda-sm90"]
 dims = { batch = 2 }
 params = "separate"
+gpu_code = "source"
 """
 NVCC = """#!/bin/sh
 while [ "$1" != -o ]; do [ "$1" = -arch ] && arch=$2; shift; done

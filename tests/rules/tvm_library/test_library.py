@@ -154,8 +154,8 @@ def test_the_outputs_are_the_documented_files(space, good):
 def test_a_cuda_library_says_what_it_holds_and_that_it_has_not_run(space, good):
     folder = space / "out/good/fleet/cuda-sm90"
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["device"]["cuda"], manifest["gpu_code"]) == ("sm_90", "source")
-    assert b"__global__" in (folder / "model.so").read_bytes()
+    assert (manifest["device"]["cuda"], manifest["gpu_code"]) == ("sm_90", "cubin")
+    assert b".target sm_90" in (folder / "model.so").read_bytes()
     assert "needs an NVIDIA GPU" in good.stderr
 
 

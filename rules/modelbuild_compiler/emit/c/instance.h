@@ -10,7 +10,9 @@
 #else
 #include "posix.h"
 #endif
-#ifndef __wasm__
+#if MB_GPU
+#include "cuda_gpu.h"
+#elif !defined(__wasm__)
 #include "pool.h"
 #endif
 #include "processor.h"
@@ -24,10 +26,14 @@
 enum { MB_MOST_THREADS = 4096 };
 
 struct MB_NAME(model) {
+#if MB_GPU
+  mb_gpu gpu;
+#else
   mb_pool pool;
+  void *own_arena, *prepared, *kept;
+#endif
   /* The process that is running it, or 0. A flag would stay set in a child that was forked during a run. */
   atomic_uint user;
-  void *own_arena, *prepared, *kept;
   const void *mapped;
   size_t mapped_bytes;
   const void *bases[MB_BASES];
@@ -51,32 +57,10 @@ static int mb_leave(MB_NAME(model) * model, int code) {
   return code;
 }
 
-static int mb_perform(MB_NAME(model) * model, const mb_entry *entry) {
-  mb_pool_start(&model->pool, mb_process());
-  return mb_execute(entry, model->bases, &model->pool.team) ? 0 : MB_CODE(ERROR_CAPACITY);
+static inline void mb_advance_state(MB_NAME(model) * model) {
+  const void *before = model->bases[MB_KEPT];
+  model->bases[MB_KEPT] = model->bases[MB_NEXT], model->bases[MB_NEXT] = before;
 }
-
-#if MB_GENERATES
-#include "generate.h"
-#else
-static int mb_call_once(MB_NAME(model) * model) {
-  int code = mb_perform(model, &mb_run_entry);
-  if (MB_STATEFUL && !code) {
-    const void *before = model->bases[MB_KEPT];
-    model->bases[MB_KEPT] = model->bases[MB_NEXT], model->bases[MB_NEXT] = before;
-  }
-  return code;
-}
-#endif
-
-#if MB_STATEFUL
-MB_PUBLIC int MB_NAME(reset)(MB_NAME(model) * model) {
-  if (!model) return MB_CODE(ERROR_NULL);
-  if (!mb_enter(model)) return MB_CODE(ERROR_BUSY);
-  memset((void *)model->bases[MB_KEPT], 0, MB_KEPT_BYTES);
-  return mb_leave(model, 0);
-}
-#endif
 
 static const int64_t *mb_shape(const MB_NAME(model) * model, int tensor) {
   if (!MB_SYMBOLS) return mb_tensors[tensor].shape;
@@ -91,69 +75,53 @@ static int mb_has_sizes(const MB_NAME(model) * model) {
   return 1;
 }
 
+static size_t mb_bytes(const MB_NAME(model) * model, int tensor) {
+  size_t bytes = mb_alignments[tensor];
+  for (size_t axis = 0; axis < mb_tensors[tensor].rank; axis++) bytes *= (size_t)mb_shape(model, tensor)[axis];
+  return bytes;
+}
+
+/* `buffers` are the inputs, then the outputs, as `mb_tensors` are. */
+static int mb_check_buffers(MB_NAME(model) * model, const void *const *buffers) {
+  if (!mb_has_sizes(model)) return MB_CODE(ERROR_DIM);
+  mb_shapes(model->sizes, 0, model->extents);
+  size_t lengths[MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS)];
+  for (int i = 0; i < MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS); i++) {
+    size_t bytes = lengths[i] = mb_bytes(model, i);
+    if (bytes && !buffers[i]) return MB_CODE(ERROR_NULL);
+    if (bytes && (uintptr_t)buffers[i] % mb_alignments[i]) return MB_CODE(ERROR_ALIGNMENT);
+    for (int j = 0; j < i && i >= MB_CODE(NUM_INPUTS); j++)
+      if (mb_overlap(buffers[i], bytes, buffers[j], lengths[j])) return MB_CODE(ERROR_OVERLAP);
+  }
+  return 0;
+}
+
 #if MB_SEPARATE
-/* Folds and packs the parameters. Those that need neither are used where they lie. */
-static int mb_load(MB_NAME(model) * model, const MB_NAME(options) * options) {
-  const void *data = options->params_data, *arena = model->bases[MB_ARENA];
+/* Gives each parameter's base its address in the caller's bytes, or in the file. */
+static int mb_read_parameters(MB_NAME(model) * model, const MB_NAME(options) * options) {
+  const void *data = options->params_data;
   size_t bytes = options->params_bytes;
   if (!data) {
     if (!mb_map(options->params_path, "params.safetensors", &data, &bytes)) return MB_CODE(ERROR_PARAMS_UNREADABLE);
     model->mapped = data, model->mapped_bytes = bytes;
   }
-  int code = mb_find_parameters(data, bytes, model->bases + MB_PARAMETERS);
-  if (code) return code;
-
-  model->prepared = malloc(MB_PREPARED_BYTES + MB_LINE);
-  void *passing = malloc(mb_prepare_entry.arena_bytes + MB_LINE);
-  if (model->prepared && passing) {
-    model->bases[MB_PREPARED] = mb_aligned(model->prepared, MB_LINE);
-    model->bases[MB_ARENA] = mb_aligned(passing, MB_LINE);
-    mb_execute(&mb_prepare_entry, model->bases, &model->pool.team);
-    model->bases[MB_ARENA] = arena;
-    if (model->mapped) mb_evict(model->mapped, model->mapped_bytes);
-  } else {
-    code = MB_CODE(ERROR_MEMORY);
-  }
-  free(passing);
-  return code;
+  return mb_find_parameters(data, bytes, model->bases + MB_PARAMETERS);
 }
 #endif
 
-static int mb_start(MB_NAME(model) * model, const MB_NAME(options) * options) {
-  void *arena = options->arena;
-  if (!arena && !(arena = model->own_arena = malloc(MB_CODE(ARENA_BYTES)))) return MB_CODE(ERROR_MEMORY);
-  model->bases[MB_IMAGE] = mb_image;
-  model->bases[MB_SIZES] = model->sizes;
-  for (int dim = 0; dim < MB_CODE(NUM_DIMS); dim++) model->sizes[dim] = -1;
-  if (mb_has_sizes(model)) mb_shapes(model->sizes, 0, model->extents);
-  model->bases[MB_ARENA] = arena = mb_aligned(arena, MB_LINE);
-  if (MB_STATEFUL || MB_GENERATES) {
-    /* State has two copies. After a generator's caches comes its source. */
-    size_t second = MB_STATEFUL ? MB_KEPT_BYTES : mb_tensors[0].bytes;
-    if (!(model->kept = calloc(1, MB_KEPT_BYTES + second + MB_LINE))) return MB_CODE(ERROR_MEMORY);
-    model->bases[MB_KEPT] = mb_aligned(model->kept, MB_LINE);
-    model->bases[MB_NEXT] = (const char *)model->bases[MB_KEPT] + MB_KEPT_BYTES;
-  }
-
-  int threads = !MB_PARALLEL ? 1 : options->threads ? options->threads : mb_usable_cores();
-  if (!mb_pool_open(&model->pool, threads, (char *)arena + MB_BUFFER_BYTES)) return MB_CODE(ERROR_MEMORY);
-  if (!mb_pool_start(&model->pool, mb_process()) && options->threads) return MB_CODE(ERROR_THREADS);
-#if MB_SEPARATE
-  return mb_load(model, options);
+/* Either defines `mb_start`, `mb_call_once` and `mb_stop`. */
+#if MB_GPU
+#include "cuda_instance.h"
 #else
-  return 0;
+#include "cpu_instance.h"
 #endif
-}
 
 MB_PUBLIC void MB_NAME(close)(MB_NAME(model) * model) {
   if (!model) return;
-  mb_pool_close(&model->pool);
+  mb_stop(model);
 #if MB_SEPARATE
   if (model->mapped) mb_unmap(model->mapped, model->mapped_bytes);
 #endif
-  free(model->kept);
-  free(model->prepared);
-  free(model->own_arena);
   free(model);
 }
 
@@ -170,27 +138,14 @@ MB_PUBLIC int MB_NAME(open)(MB_NAME(model) * *model, const MB_NAME(options) * op
   if (!mb_processor_is_able()) return MB_CODE(ERROR_PROCESSOR);
 
   MB_NAME(model) *opened = calloc(1, sizeof *opened);
-  int code = opened ? mb_start(opened, options) : MB_CODE(ERROR_MEMORY);
+  if (!opened) return MB_CODE(ERROR_MEMORY);
+  opened->bases[MB_SIZES] = opened->sizes;
+  for (int dim = 0; dim < MB_CODE(NUM_DIMS); dim++) opened->sizes[dim] = -1;
+  if (mb_has_sizes(opened)) mb_shapes(opened->sizes, 0, opened->extents);
+  int code = mb_start(opened, options);
   if (code) MB_NAME(close)(opened);
   else *model = opened;
   return code;
-}
-
-/* `buffers` are the inputs, then the outputs, as `mb_tensors` are. */
-static int mb_check_buffers(MB_NAME(model) * model, const void *const *buffers) {
-  if (!mb_has_sizes(model)) return MB_CODE(ERROR_DIM);
-  mb_shapes(model->sizes, 0, model->extents);
-  size_t lengths[MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS)];
-  for (int i = 0; i < MB_CODE(NUM_INPUTS) + MB_CODE(NUM_OUTPUTS); i++) {
-    size_t bytes = mb_alignments[i];
-    for (size_t axis = 0; axis < mb_tensors[i].rank; axis++) bytes *= (size_t)mb_shape(model, i)[axis];
-    lengths[i] = bytes;
-    if (bytes && !buffers[i]) return MB_CODE(ERROR_NULL);
-    if (bytes && (uintptr_t)buffers[i] % mb_alignments[i]) return MB_CODE(ERROR_ALIGNMENT);
-    for (int j = 0; j < i && i >= MB_CODE(NUM_INPUTS); j++)
-      if (mb_overlap(buffers[i], bytes, buffers[j], lengths[j])) return MB_CODE(ERROR_OVERLAP);
-  }
-  return 0;
 }
 
 MB_PUBLIC int MB_NAME(run)(MB_NAME(model) * model, const void *const *inputs, void *const *outputs) {
@@ -228,6 +183,10 @@ MB_PUBLIC const MB_NAME(tensor) * MB_NAME(output)(int position) {
 }
 
 MB_PUBLIC const char *MB_NAME(error)(int code) {
+#if MB_GPU
+  const char *text = mb_gpu_error(code);
+  if (text) return text;
+#endif
   switch (code) {
   case MB_CODE(OK): return "no error";
   case MB_CODE(ERROR_NULL): return "a pointer that is needed is null";

@@ -27,4 +27,5 @@ def runner(triple: str) -> dict[str, object]:
 
 def graphics(architecture: str) -> dict[str, object]:
     """All that decides whether, and on what, this machine runs a library for a GPU of `architecture`."""
-    return {"gpu": gpu.architecture(), "usable": gpu.obstacle(architecture) is None}
+    usable = [gpu.obstacle(architecture, as_source) is None for as_source in (False, True)]
+    return {"gpu": gpu.architecture(), "usable": usable}

@@ -76,8 +76,8 @@ BUILT_IN = {
         Device("apple-m1", "aarch64-apple-darwin", "apple-m1", cores=4),
         Device("windows-x86-64", "x86_64-windows-gnu", "x86-64-v3", cores=8),
         Device("wasm", "wasm32-wasi", "generic", ("+simd128",), cores=1),
-        Device("cuda-sm80", _X86, "x86-64-v2", cores=8, cuda="sm_80"),
-        Device("cuda-sm90", _X86, "x86-64-v2", cores=8, cuda="sm_90"),
+        *(Device(f"cuda-sm{n}", _X86, "x86-64-v2", cores=8, cuda=f"sm_{n}") for n in (75, 80, 86, 89, 90)),
+        Device("jetson-orin", _ARM, "cortex-a78", cores=6, cuda="sm_87"),
     )
 }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelbuild.runtime.api import STATIC_FILE, Device, required_bits
-from modelbuild_compiler.emit.files import KERNELS_FILE, SOURCE_FILE, Interfaces, exported_names
+from modelbuild_compiler.emit.files import CUDA_FILE, KERNELS_FILE, SOURCE_FILE, Interfaces, exported_names
 from modelbuild_rules.shared.toolchain import android, javascript, zig
 
 if TYPE_CHECKING:
@@ -21,15 +21,17 @@ def link_library(code: "LibraryCode", device: Device, folder: Path, *, static: b
     """Writes the library, with its C interface, and the files that come with it."""
     bits = required_bits(device.architecture, device.instruction_sets)
     # TVM's virtual machine has no instances to keep state in.
-    stock_tvm = device.target.has_tvm and not static and not code.plan.keeps_state
+    stock_tvm = device.target.has_tvm and not (static or code.plan.keeps_state or device.cuda)
     interfaces = Interfaces(bits, stock_tvm, static, code.more_functions)
     output = folder.absolute() / (STATIC_FILE if static else device.target.library)
     with tempfile.TemporaryDirectory() as scratch:
-        _compile(code, interfaces, device, Path(scratch))
+        objects = _compile(code, interfaces, device, Path(scratch))
+        if device.cuda:
+            shutil.copyfile(Path(scratch, CUDA_FILE), folder / CUDA_FILE)
         if static:
-            zig.run(["ar", "rcsD", *_archive_format(device), output, *_OBJECTS], Path(scratch))
+            zig.run(["ar", "rcsD", *_archive_format(device), output, *objects], Path(scratch))
         else:
-            link_shared(_OBJECTS, code.symbol, interfaces, device, Path(scratch), output)
+            link_shared(objects, code.symbol, interfaces, device, Path(scratch), output)
     (folder / f"{code.symbol}.h").write_text(code.header, encoding="ascii")
     if javascript.MODULE_FILE in device.target.companions:
         (folder / javascript.MODULE_FILE).write_text(javascript.module_for(code), encoding="ascii")
@@ -46,8 +48,8 @@ def link_for_tvm(code: Any, device: Device, output: Path) -> None:
             code.export_library(str(output), fcompile=link, workspace_dir=scratch)
         else:
             interfaces = Interfaces(stock_tvm=True)
-            _compile(code, interfaces, device, Path(scratch))
-            link_shared(_OBJECTS, code.symbol, interfaces, device, Path(scratch), output.absolute())
+            objects = _compile(code, interfaces, device, Path(scratch))
+            link_shared(objects, code.symbol, interfaces, device, Path(scratch), output.absolute())
 
 
 def link_shared(
@@ -80,13 +82,15 @@ def link_shared(
         shutil.move(scratch / name, output.with_name(name))
 
 
-def _compile(code: "LibraryCode", interfaces: Interfaces, device: Device, scratch: Path) -> None:
+def _compile(code: "LibraryCode", interfaces: Interfaces, device: Device, scratch: Path) -> Sequence[str]:
+    """Gives the names of the object files. A GPU's kernels are data in the first."""
     flags = [
         *code.write(scratch, interfaces),
         *(android.C_FLAGS if device.target.system == "Android" else ()),
     ]
     flags += [] if device.architecture == "wasm32" else ["-fPIC"]
     zig.cc(["-c", "-Os", *flags, SOURCE_FILE, "-o", _OBJECTS[0]], device, scratch)
+    return _OBJECTS[:1] if device.cuda else _OBJECTS
 
 
 def _archive_format(device: Device) -> list[str]:

@@ -24,7 +24,8 @@ def compiler_arguments(name: str, manifest: Manifest) -> list[str]:
     """What a C compiler needs to build `name.c` in the library's folder, to run from there."""
     system, start = manifest.device.target.system, ["-o", program_file(name, manifest), f"{name}.c"]
     if manifest.static:
-        return [*start, manifest.library_file, *(["-lm", "-lpthread"] if system.startswith("Linux") else [])]
+        needed = ["-lm", "-lpthread"] * system.startswith("Linux") + ["-ldl"] * bool(manifest.device.cuda)
+        return [*start, manifest.library_file, *needed]
     if system == "Windows":
         return [*start, *manifest.device.target.companions]
     if system == "macOS":

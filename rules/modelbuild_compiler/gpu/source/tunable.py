@@ -13,7 +13,7 @@ from tvm import relax, tirx
 from tvm.s_tir.dlight import gpu
 
 from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.gpu.lowering import MOST_THREADS, can_launch, cuda_target, finish, fuse
+from modelbuild_compiler.gpu.source.lowering import MOST_THREADS, can_launch, cuda_target, finish, fuse
 from modelbuild_compiler.schedule.context import Chooser, by_rule
 from modelbuild_compiler.target.machine import Machine
 

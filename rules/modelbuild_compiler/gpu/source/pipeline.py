@@ -3,14 +3,14 @@
 import tvm
 from tvm import relax
 
-from modelbuild_compiler.gpu.lowering import finish, fuse
-from modelbuild_compiler.gpu.tunable import kernels_in
+from modelbuild_compiler.gpu.source.lowering import finish, fuse
+from modelbuild_compiler.gpu.source.tunable import kernels_in
 from modelbuild_compiler.schedule.context import by_rule
 from modelbuild_compiler.schedule.records import TuningResults, applicable
 from modelbuild_compiler.target.machine import Machine
 
 
-def compile_gpu(
+def compile_source(
     module: tvm.IRModule, machine: Machine, schedules: TuningResults | None
 ) -> tuple[relax.VMExecutable, int, int, list[str]]:
     """The executable, how many kernels it has, how many of those use a record, and warnings."""

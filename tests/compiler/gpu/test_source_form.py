@@ -11,9 +11,9 @@ from tvm import relax, tirx
 
 from modelbuild_compiler.frontend.importer import import_model
 from modelbuild_compiler.frontend.parameters import split_model
-from modelbuild_compiler.gpu.lowering import can_launch
-from modelbuild_compiler.gpu.pipeline import schedule_module
-from modelbuild_compiler.gpu.tunable import GpuKernel, gpu_kernels
+from modelbuild_compiler.gpu.source.lowering import can_launch
+from modelbuild_compiler.gpu.source.pipeline import schedule_module
+from modelbuild_compiler.gpu.source.tunable import GpuKernel, gpu_kernels
 from modelbuild_compiler.schedule.records import TuningResult
 from modelbuild_compiler.target.machine import Machine
 from rules.tvm_tune.models import parsed
