@@ -18,6 +18,15 @@ from modelbuild_rules.shared.checks.user_errors import seed_generators, users_co
 def construct(context: Context) -> tuple[DeclaredModel, LoadingResults]:
     """The model in eval mode, and what had to be reconciled to load its weights."""
     args = ExportArguments.of(context)
+    model, notes = with_weights(context)
+    declared = DeclaredModel(model, [spec.name for spec in args.inputs], args.outputs)
+    with users_code(f"{args.model} could not be put in eval mode"):
+        declared.eval()
+    return declared, notes
+
+
+def with_weights(context: Context) -> tuple[torch.nn.Module, LoadingResults]:
+    args = ExportArguments.of(context)
     reference = args.model
     # The fused path of nn.Transformer zeroes padded positions; the ordinary one, which is exported, does not.
     torch.backends.mha.set_fastpath_enabled(False)
@@ -40,10 +49,7 @@ def construct(context: Context) -> tuple[DeclaredModel, LoadingResults]:
     if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters()):
         model.float()
     notes = load_weights(model, safetensors.torch.load_file(context.input("weights") / "weights.safetensors"))
-    declared = DeclaredModel(model, [spec.name for spec in args.inputs], args.outputs)
-    with users_code(f"{reference} could not be put in eval mode"):
-        declared.eval()
-    return declared, notes
+    return model, notes
 
 
 def from_config(factory: Any, path: Path, args: dict[str, Any]) -> Any:

@@ -178,9 +178,7 @@ def trace(
         raise export_failure(error) from None
 
 
-def _traced_sizes(
-    program: torch.onnx.ONNXProgram, inputs: tuple[InputSpec, ...]
-) -> Iterator[tuple[str, Any]]:
+def traced_sizes(program: torch.onnx.ONNXProgram, inputs: tuple[InputSpec, ...]) -> Iterator[tuple[str, Any]]:
     """Each dynamic axis of the inputs, with what the trace took it for."""
     traced = program.exported_program
     names = traced.graph_signature.user_inputs
@@ -193,7 +191,7 @@ def _traced_sizes(
 
 
 def _refuse_fixed(program: torch.onnx.ONNXProgram, inputs: tuple[InputSpec, ...]) -> None:
-    for dim, size in _traced_sizes(program, inputs):
+    for dim, size in traced_sizes(program, inputs):
         is_symbol = isinstance(size, torch.SymInt) and not size.node.expr.is_number
         valid = program.exported_program.range_constraints.get(size.node.expr) if is_symbol else None
         if not is_symbol or (valid and valid.lower == valid.upper):
@@ -209,7 +207,7 @@ def _sizes_past_guards(
 ) -> Iterator[tuple[str, int]]:
     """For each dynamic dimension, the sizes just outside those for which the trace is known to hold."""
     found = set()
-    for dim, size in _traced_sizes(program, inputs):
+    for dim, size in traced_sizes(program, inputs):
         if valid := program.exported_program.range_constraints.get(size.node.expr):
             found |= {(dim, int(valid.lower) - 1)} if valid.lower > 2 else set()
             found |= {(dim, int(valid.upper) + 1)} if valid.upper < _LARGEST_REPORTED else set()

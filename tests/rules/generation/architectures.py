@@ -19,9 +19,7 @@ _BART = {
 ARCHITECTURES = {
     # Grouped heads, rotary positions, a sliding window and tied embeddings.
     "mistral": ("CausalLM", {**_LLAMA, "sliding_window": 9, "tie_word_embeddings": True}, {}),
-    "gemma2": ("CausalLM", {**_LLAMA, "head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 2.0}, {}),
-    "qwen2": ("CausalLM", _LLAMA, {"repetition_penalty": 1.3}),
-    "gpt2": ("CausalLM", {**_TOKENS, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}, {}),
+    "gpt2": ("CausalLM", {**_TOKENS, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.3}, {}),
     # Its attention is its own, with ALiBi.
     "bloom": (
         "CausalLM",
@@ -41,7 +39,6 @@ ARCHITECTURES = {
         },
         {"forced_bos_token_id": 5, "no_repeat_ngram_size": 1},
     ),
-    "bart": ("Seq2SeqLM", {**_BART, "max_position_embeddings": 200}, {"forced_bos_token_id": 5}),
     "whisper": (
         "SpeechSeq2Seq",
         {

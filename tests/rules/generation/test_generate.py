@@ -25,6 +25,17 @@ PROMPT = [1, 17, 42, 8, 63]
 MODELS = ("mistral", "bloom", "t5", "whisper")
 TEMPLATE = "{{ bos_token }} w5 {{ messages[0].content }}{{ ' w6' if add_generation_prompt }}"
 
+BRANCHING = """
+import transformers
+
+class Net(transformers.GPT2LMHeadModel):
+    def forward(self, input_ids, past_key_values=None, use_cache=False):
+        length = input_ids.shape[1] + (past_key_values.get_seq_length() if use_cache else 0)
+        result = super().forward(input_ids, past_key_values=past_key_values, use_cache=use_cache)
+        result.logits = -result.logits if length > 70 else result.logits
+        return result
+"""
+
 
 def add_tokenizer(folder, **settings):
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0")
@@ -63,6 +74,13 @@ def built(tmp_path_factory):
     for device in ("raspberry-pi-5", "wasm"):
         project.add(device, "tvm_library", model=":int4", device=device, dims={"context": 32})
     project.add("too_long", "tvm_library", model=":mistral_onnx", device="host", dims={"context": 257})
+    save("gpt2", project / "gpt2.files")
+    project.write("branching.py", BRANCHING)
+    checkpoint = project.add("gpt2_checkpoint", "checkpoint", path="gpt2.files")
+    weights = project.add("gpt2_weights", "weights", checkpoint=checkpoint)
+    export = {"task": "generate", "model": "branching.py:Net", "config": checkpoint, "weights": weights}
+    graph = project.add("branching", "onnx", **export)
+    project.add("past_the_branch", "tvm_library", model=graph, device="host", dims={"context": 71})
     project.add("release", "bundle", targets=[":t5"])
     return project.make()
 
@@ -153,6 +171,12 @@ def test_misuse_is_a_clear_error(built):
         next(stream)
     assert "only 256 positions" in built.error("too_long")
     assert 'mode = "weights"' in built.error("dynamic")
+
+
+def test_the_context_ends_where_the_trace_stops_holding(built):
+    assert "past 70 tokens" in built.report("branching")["warnings"][0]
+    assert "only 70 positions" in built.error("past_the_branch")
+    assert not any(built.report(f"{name}_onnx").get("warnings") for name in MODELS)
 
 
 def test_the_check_of_quantized_weights(built):

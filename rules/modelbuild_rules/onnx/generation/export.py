@@ -6,10 +6,11 @@ import torch
 from modelbuild.api import ActionError, Context
 from modelbuild_compiler.feedback import PAST, SOURCE, TOKENS, Feedback
 from modelbuild_rules.onnx.cleanup import clean_up, inline_constants
-from modelbuild_rules.onnx.construct import construct
+from modelbuild_rules.onnx.construct import with_weights
 from modelbuild_rules.onnx.declared import PREFIX
 from modelbuild_rules.onnx.export import report_loading, trace
 from modelbuild_rules.onnx.generation.decoder import EAGER, FUSED, Decoder
+from modelbuild_rules.onnx.generation.guards import within_guards
 from modelbuild_rules.onnx.generation.settings import generation_of
 from modelbuild_rules.onnx.steps import ExportArguments, ExportResults
 from modelbuild_rules.shared.checks.signature import InputSpec
@@ -23,9 +24,9 @@ _EXAMPLE = {TOKENS: 3, PAST: 5, SOURCE: 7}
 
 def export(context: Context) -> None:
     args = ExportArguments.of(context)
-    declared, notes = construct(context)
+    model, notes = with_weights(context)
     report_loading(context, notes)
-    decoder = Decoder(declared.model).eval()
+    decoder = Decoder(model).eval()
     inputs = _given_inputs(decoder)
     example = [_example(spec) for spec in inputs]
     with users_code("the model fails in PyTorch"), torch.no_grad():
@@ -39,12 +40,13 @@ def export(context: Context) -> None:
     ]
 
     program = trace(decoder, (*example, *(cache.contiguous() for cache in past)), tuple(inputs), args.opset)
-    proto = program.model_proto
+    folder = context.input("companions")
+    generation = generation_of(context, decoder, logits.shape[-1], folder)
+    generation, proto = within_guards(context, generation, program, tuple(inputs)), program.model_proto
     del program
     context.origins(clean_up(proto, inputs, ["logits", *state.values()], PREFIX))
     inline_constants(proto.graph, decoder.model.state_dict().keys())
-    folder = context.input("companions")
-    Feedback(state, generation_of(context, decoder, logits.shape[-1], folder)).store(proto)
+    Feedback(state, generation).store(proto)
     generators.store_files(proto, folder)
     ExportResults(opset=walk.opset(proto)).report(context)
     OnnxModel(proto, context.scratch).write(context.out)

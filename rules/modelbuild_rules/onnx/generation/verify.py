@@ -6,7 +6,7 @@ import torch
 
 from modelbuild.api import ActionError, Context
 from modelbuild_compiler.feedback import Feedback
-from modelbuild_rules.onnx.construct import construct
+from modelbuild_rules.onnx.construct import with_weights
 from modelbuild_rules.onnx.generation.decoder import Decoder
 from modelbuild_rules.shared.checks import texts
 from modelbuild_rules.shared.checks.judge import judge, judge_size
@@ -42,7 +42,7 @@ def verify(context: Context) -> None:
     ends = [texts.call_ends(text.tokens.size, _MOST_IN_A_CALL) for text in given]
     sequences = [texts.calls(text, generation, own) for text, own in zip(given, ends, strict=True)]
 
-    decoder, expected = Decoder(construct(context)[0].model), list[Feed]()
+    decoder, expected = Decoder(with_weights(context)[0]).eval(), list[Feed]()
     for text, own in zip(given, ends, strict=True):
         logits = decoder.whole(*map(torch.from_numpy, text.feed(generation).values())).numpy()
         expected += [{"logits": logits[:, end - 1 : end].copy()} for end in own]
