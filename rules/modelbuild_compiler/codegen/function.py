@@ -17,6 +17,7 @@ from modelbuild_compiler.codegen import (
     selection,
     stencil,
     winograd,
+    winograd_product,
 )
 from modelbuild_compiler.codegen.writer import Writer, at_least
 from modelbuild_compiler.ir import kernel as cores
@@ -41,6 +42,7 @@ _WRITE: dict[type, Callable[..., None]] = {
     cores.Attention: attention.write,
     cores.WinogradInput: winograd.write_input,
     cores.WinogradWeights: winograd.write_weights,
+    cores.WinogradProduct: winograd_product.write,
     cores.WinogradOutput: winograd.write_output,
     cores.WinogradBands: winograd.write_bands,
 }

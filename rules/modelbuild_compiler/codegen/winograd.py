@@ -50,7 +50,8 @@ def _channel(writer: Writer, step: Expr, lanes: int, channels: int) -> Expr:
 def write_weights(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
     """Doubled, the matrix of F(2x2) is whole. So integer results come out 4 times too large."""
     (weights,), out = kernel.inputs, kernel.out
-    matrix, size = [[2 * c for c in row] for row in matrices(2)[1]], prod(out.shape[2:])
+    factor, size = 1 if out.dtype == "float32" else 2, prod(out.shape[2:])
+    matrix = [[factor * c for c in row] for row in matrices(out.shape[0] - 2)[1]]
     lanes = min(size, processor.vector_bytes // out.itemsize)
     with writer.tasks([ceil_div(size, lanes)], bool(parallel)) as (step,):
         start = _channel(writer, step, lanes, size)

@@ -43,6 +43,7 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.Recurrence: ("Recurrence", ("stages",)),
     cores.WinogradInput: ("WinogradInput", ("tile", "windows")),
     cores.WinogradWeights: ("WinogradWeights", ()),
+    cores.WinogradProduct: ("WinogradProduct", ()),
     cores.WinogradOutput: ("WinogradOutput", ("tile",)),
     cores.WinogradBands: ("WinogradBands", ("tile", "windows")),
 }

@@ -208,7 +208,15 @@ class WinogradInput:
 
 @dataclass(frozen=True)
 class WinogradWeights:
-    """Transforms packed int8 weights [3, 3, …] to int16 ones [4, 4, …]."""
+    """Transforms packed weights [3, 3, …] to [points, points, …]. int8 ones are widened to int16."""
+
+
+@dataclass(frozen=True)
+class WinogradProduct:
+    """Multiplies transformed tiles [points, points, tiles, K] by weights that it transforms as it reads them.
+
+    The weights are [N / lanes, K, 3, 3, lanes]. It takes no formula.
+    """
 
 
 @dataclass(frozen=True)
@@ -246,10 +254,20 @@ Core = (
     | Recurrence
     | WinogradInput
     | WinogradWeights
+    | WinogradProduct
     | WinogradOutput
     | WinogradBands
 )
-_WITHOUT_FORMULA = (Assembly, Choice, Compaction, Recurrence, Selection, Sorting, Suppression)
+_WITHOUT_FORMULA = (
+    Assembly,
+    Choice,
+    Compaction,
+    Recurrence,
+    Selection,
+    Sorting,
+    Suppression,
+    WinogradProduct,
+)
 
 
 @dataclass(frozen=True)

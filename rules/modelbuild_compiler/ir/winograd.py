@@ -21,10 +21,14 @@ SUMS = {"float32": "float32", "int16": "int32"}
 Matrix = list[list[float]]
 
 
+def points_of(tile: int) -> list[float]:
+    return [float(Fraction(point)) for point in POINTS[tile]]
+
+
 @cache
 def matrices(tile: int) -> tuple[Matrix, Matrix, Matrix]:
     """Toom and Cook's construction of the transforms of the data, of the weights, and back."""
-    points = [float(Fraction(point)) for point in POINTS[tile]]
+    points = points_of(tile)
     others = [[q for q in points if q != p] for p in points]
     data = [[*np.poly(roots)[::-1].tolist(), 0.0] for roots in others] + [np.poly(points)[::-1].tolist()]
     weights = [

@@ -32,6 +32,8 @@ class Scheduling:
     program: Program
     processor: Processor
     chooser: Chooser
+    #: Whether the library has no room left for weights in a larger form.
+    compact: bool = False
 
     def choose(self, name: str, options: Iterable[int], default: int) -> int:
         offered = tuple(sorted({*options, default}))

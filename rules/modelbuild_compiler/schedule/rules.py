@@ -1,9 +1,10 @@
 """Which rule schedules each kind of kernel."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from modelbuild_compiler.ir import kernel as cores
-from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.ir.kernel import Kernel, Step
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.schedule import (
     attention,
@@ -15,6 +16,7 @@ from modelbuild_compiler.schedule import (
     winograd,
 )
 from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule, processor_for
+from modelbuild_compiler.schedule.requantizing import shortened
 from modelbuild_compiler.schedule.tying import look_up_in_panels
 from modelbuild_compiler.target.processor import Processor
 
@@ -40,9 +42,13 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
 def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[Kernel, Chooser]) -> Program:
     """`choosers` are by anonymous kernel. The rule decides for the others."""
     program = lowered.for_scheduling()
+    compact = winograd.without_room(lowered, processor)
     for kernel in lowered.kernels:
         if isinstance(kernel, Kernel):
-            append_scheduled(program, kernel, processor, choosers.get(kernel.anonymous(), by_rule))
+            key = kernel.anonymous()
+            append_scheduled(program, kernel, processor, choosers.get(key, by_rule), key in compact)
+            # Afterwards, so that records name the same kernels and code with it as without.
+            _append_with_helpers(program, processor, partial(shortened, program, program.kernels.pop()))
         else:
             program.kernels.append(kernel)
         if isinstance(kernel, cores.Control) and kernel.kind == "repeat":
@@ -51,12 +57,17 @@ def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[K
     return program
 
 
-def append_scheduled(program: Program, kernel: Kernel, processor: Processor, chooser: Chooser) -> None:
+def append_scheduled(
+    program: Program, kernel: Kernel, processor: Processor, chooser: Chooser, compact: bool = False
+) -> None:
     """Appends the kernel as `chooser` decides, after any that prepare its inputs."""
+    scheduling = Scheduling(program, processor_for(kernel, processor), chooser, compact)
+    _append_with_helpers(program, processor, partial(_SCHEDULE[type(kernel.core)], kernel, scheduling))
+
+
+def _append_with_helpers(program: Program, processor: Processor, make: Callable[[], Step]) -> None:
     start = len(program.kernels)
-    result = _SCHEDULE[type(kernel.core)](
-        kernel, Scheduling(program, processor_for(kernel, processor), chooser)
-    )
+    result = make()
     helpers, program.kernels[start:] = program.kernels[start:], []
     for helper in helpers:
         if isinstance(helper, Kernel) and not helper.schedule:

@@ -4,9 +4,13 @@ It is three kernels: transform tiles of the data, multiply by the transformed we
 for each point of a tile, and transform back. Where the transformed tiles would overflow the cache, one kernel
 takes a band of tiles at a time through all three.
 
+Transformed weights are 1.8 or 4 times as large. A library stores them so only as far as it has room, and else
+transforms them in each call. For few tiles that is done in registers, where there are enough of those.
+
 8-bit data that the processor has to widen to 16 bits anyway takes F(2x2), which is exact in integers.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -20,6 +24,7 @@ from modelbuild_compiler.ir.kernel import (
     WinogradBands,
     WinogradInput,
     WinogradOutput,
+    WinogradProduct,
     WinogradWeights,
     symbols_in,
 )
@@ -39,6 +44,15 @@ _FEWEST_TILES = 32
 _TRANSFORM_COST = 20
 #: Integer weights are transformed in every call, which costs as much as this many more tiles.
 _WIDENING_COST = 24
+#: The same for float weights.
+_TRANSFORMING_COST = 18
+#: Transforming weights in registers makes each multiply-add cost this many, in a tile of this height.
+_IN_REGISTERS_COST, _IN_REGISTERS_ROWS = 1.6, 4
+_FEWEST_CHANNELS_IN_REGISTERS = 64
+#: The decision `winograd` is the tile, plus one of these for float weights that are not stored transformed.
+_EACH_CALL, _IN_REGISTERS = 10, 20
+#: By how much transformed weights may enlarge a library: this share of all weights, or this many bytes.
+_ROOM_SHARE, _ROOM_BYTES = 0.08, 256 << 10
 #: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
 _MOST_INTEGER_CHANNELS = (1 << 31) // (4 * 9 * 255 * 128)
 
@@ -46,18 +60,22 @@ _MOST_INTEGER_CHANNELS = (1 << 31) // (4 * 9 * 255 * 128)
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     """Schedules a contraction, by way of Winograd's transforms if that is chosen."""
     assert isinstance(kernel.core, Contraction)
-    sizes = _tile_sizes(kernel)
-    tile = scheduling.choose("winograd", (0, *sizes), _best_tile(kernel, sizes)) if sizes else 0
-    if not tile:
+    costs = _costs(kernel, scheduling.processor)
+    way = scheduling.choose(
+        "winograd", (0, *_ways(kernel, scheduling.processor)), _best(kernel, costs, scheduling.compact)
+    )
+    if not (tile := way % _EACH_CALL):
         return contraction.schedule(kernel, scheduling)
     program, processor, (data, weights, *padding) = scheduling.program, scheduling.processor, kernel.inputs
     images, height, width, columns = kernel.out.shape
     depth, grid = data.shape[-1], (images, ceil_div(height, tile), ceil_div(width, tile))
     if data.dtype == "float32":
-        weights, padding = _transform_weights(program, weights, tile), []
+        weights, padding = _transform_weights(program, weights, tile) if way == tile else weights, []
     parallel = int(processor.cores > 1)
     count = typical(prod(grid))
-    bands = [n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= count]
+    bands = [
+        n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= count and way < _IN_REGISTERS
+    ]
     if band := scheduling.choose("band", (0, *bands), _best_band(kernel, tile, count, bands, processor)):
         alone = replace(scheduling, processor=replace(processor, cores=1))
         product = _product(band_product(tile, band, data, weights, columns), alone, parallel)
@@ -70,20 +88,35 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     forth = WinogradInput(tile, kernel.core.windows)
     program.kernels.append(Kernel(forth, (data, *padding), plain(data.dtype), tiles))
     product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
-    program.kernels.append(_product(product, scheduling, parallel))
+    program.kernels.append(
+        (_product if way < _IN_REGISTERS else _in_registers)(product, scheduling, parallel)
+    )
     return scheduled(replace(kernel, core=WinogradOutput(tile), inputs=(products,)), parallel=parallel)
 
 
 def _product(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
-    """Transformed int8 weights are 3.6 times as large, so they are stored packed but not yet transformed."""
+    """Weights that are not yet transformed are stored packed, and transformed just before."""
     kernel = contraction.schedule(kernel, scheduling)
     tiles, packed = kernel.inputs
-    if packed.dtype != "int8":
+    if packed.shape[0] == tiles.shape[0]:
         return kernel
     widened = _allocate(scheduling.program, (*tiles.shape[:2], *packed.shape[2:]), tiles.dtype)
     widening = Kernel(WinogradWeights(), (packed,), plain(tiles.dtype), widened)
     scheduling.program.kernels.append(scheduled(widening, parallel=parallel))
     return replace(kernel, inputs=(tiles, widened))
+
+
+def _in_registers(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
+    program, lanes = scheduling.program, scheduling.processor.lanes
+    padded = program.pad_end(kernel.inputs[1], -1, lanes)
+    packed = program.dense(padded.split(3, padded.shape[3] // lanes, lanes).permute([3, 2, 0, 1, 4]))
+    tiles, out = (
+        view.reshape((*view.shape[:2], prod(view.shape[2:-1]), view.shape[-1]))
+        for view in (kernel.inputs[0], kernel.out)
+    )
+    assert tiles and out
+    kernel = replace(kernel, core=WinogradProduct(), inputs=(tiles, packed), out=out)
+    return scheduled(kernel, rows=min(_IN_REGISTERS_ROWS, tiles.shape[2]), parallel=parallel)
 
 
 def _allocate(program: Program, shape: Sequence[int], dtype: str) -> View:
@@ -109,8 +142,36 @@ def _best_band(kernel: Kernel, tile: int, count: int, bands: Sequence[int], proc
     return min([0, *(n for n in bands if n >= 12 and n * tile_bytes <= processor.cache_bytes)], key=traffic)
 
 
-def _tile_sizes(kernel: Kernel) -> list[int]:
-    assert isinstance(kernel.core, Contraction)
+def without_room(program: Program, processor: Processor) -> set[Kernel]:
+    """The kernels, anonymous, whose weights are to stay small. Room goes where a byte saves the most time."""
+    calls = Counter(k.anonymous() for k in program.kernels if isinstance(k, Kernel) and _ways(k, processor))
+    room = max(_ROOM_BYTES, _ROOM_SHARE * sum(view.size * view.itemsize for view in program.parameters))
+    wishes = []
+    for kernel, count in calls.items():
+        costs = _costs(kernel, processor)
+        if growth := _growth(kernel, fastest := _best(kernel, costs, False)):
+            wishes.append(
+                ((costs[_best(kernel, costs, True)] - costs[fastest]) / growth, count * growth, kernel)
+            )
+    refused = set()
+    for _, growth, kernel in sorted(wishes, key=lambda wish: -wish[0]):
+        if growth <= room:
+            room -= growth
+        else:
+            refused.add(kernel)
+    return refused
+
+
+def _growth(kernel: Kernel, way: int) -> int:
+    """In bytes."""
+    weights = kernel.inputs[1]
+    is_stored = way in POINTS and weights.dtype == "float32"
+    return is_stored * weights.size * weights.itemsize * ((way + 2) ** 2 - 9) // 9
+
+
+def _ways(kernel: Kernel, processor: Processor) -> list[int]:
+    if not isinstance(kernel.core, Contraction):
+        return []
     data, weights, *_ = kernel.inputs
     if (
         [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] != [(3, 1, 1)] * 2
@@ -123,19 +184,38 @@ def _tile_sizes(kernel: Kernel) -> list[int]:
         return []
     if (data.dtype, weights.dtype) == ("int16", "int8"):
         return [2] if kernel.core.depth <= _MOST_INTEGER_CHANNELS else []
-    return list(POINTS) if data.dtype == weights.dtype == "float32" else []
+    if not data.dtype == weights.dtype == "float32":
+        return []
+    has_registers = processor.registers >= 32 and not processor.by_element and not kernel.symbols
+    is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_IN_REGISTERS
+    return [
+        *POINTS,
+        *(_EACH_CALL + tile for tile in POINTS),
+        *[_IN_REGISTERS + 4] * (has_registers and is_wide),
+    ]
 
 
-def _best_tile(kernel: Kernel, sizes: Sequence[int]) -> int:
-    images, height, width, columns = map(typical, kernel.out.shape)
-    depth, widening = kernel.inputs[0].shape[-1], _WIDENING_COST * (kernel.inputs[1].dtype == "int8")
-    costs = {0: typical(kernel.out.size) * kernel.steps}
-    for tile in sizes:
+def _costs(kernel: Kernel, processor: Processor) -> dict[int, float]:
+    """Of the ways that the rule considers, in multiply-adds."""
+    costs: dict[int, float] = {0: typical(kernel.out.size * kernel.steps)}
+    for way in _ways(kernel, processor):
+        images, height, width, columns = map(typical, kernel.out.shape)
+        depth, tile = kernel.inputs[0].shape[-1], way % _EACH_CALL
         tiles = images * ceil_div(height, tile) * ceil_div(width, tile)
-        if tiles >= _FEWEST_TILES:
-            each = (tiles + widening) * depth * columns + tiles * _TRANSFORM_COST * (depth + columns)
-            costs[tile] = (tile + 2) ** 2 * each
-    return min(costs, key=costs.__getitem__)
+        if way > _IN_REGISTERS:
+            uses = ceil_div(tiles, _IN_REGISTERS_ROWS) * _IN_REGISTERS_ROWS * _IN_REGISTERS_COST
+        elif tiles < _FEWEST_TILES:
+            continue
+        else:
+            uses = tiles + (
+                _WIDENING_COST if kernel.inputs[1].dtype == "int8" else _TRANSFORMING_COST * (way > tile)
+            )
+        costs[way] = (tile + 2) ** 2 * (uses * depth * columns + tiles * _TRANSFORM_COST * (depth + columns))
+    return costs
+
+
+def _best(kernel: Kernel, costs: dict[int, float], compact: bool) -> int:
+    return min((way for way in costs if not (compact and _growth(kernel, way))), key=costs.__getitem__)
 
 
 def _transform_weights(program: Program, weights: View, tile: int) -> View:

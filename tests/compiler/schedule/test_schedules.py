@@ -7,6 +7,7 @@ import pytest
 
 from compiler import cases
 from compiler.graphs import Graph, platform
+from compiler.schedule.records import record_for
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.schedule.records import TuningResult, applicable
 from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
@@ -15,11 +16,6 @@ from modelbuild_rules.shared.devices.resolve import machine_for
 
 def kernels_in(graph):
     return tunable_kernels(split_model(graph.model()).graph, machine_for(platform("host")), {})
-
-
-def record_for(kernel, chooser):
-    decisions = kernel.decide(chooser)
-    return TuningResult(kernel.description, kernel.rule_code(), kernel.code(decisions), decisions)
 
 
 @pytest.mark.parametrize("seed", [0, 1])

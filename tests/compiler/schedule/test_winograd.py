@@ -1,0 +1,39 @@
+"""Where Winograd's weights are transformed: before storing them, in each call, or in registers."""
+
+from compiler.graphs import Graph, platform
+from compiler.schedule.records import record_for
+from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.target.processor import processor_of
+from modelbuild_compiler.tunable import tunable_kernels
+from modelbuild_rules.shared.devices.resolve import machine_for
+
+
+def test_every_way_gives_the_same_results(tmp_path):
+    graph, machine = Graph(), machine_for(platform("host"))
+    # Processors with fewer registers are not offered the last way.
+    ways = [12, 14, *[24] * 3 * (processor_of(machine).lanes == 16)]
+    for (images, height, width), _ in zip(
+        [(1, 9, 14), (2, 30, 27), (1, 7, 7), (1, 3, 9), (3, 6, 9)], ways, strict=False
+    ):
+        x = graph.input(images, 66, height, width)
+        graph.check(graph.op("Relu", graph.op("Conv", x, graph.weight(70, 66, 3, 3), pads=[1] * 4)))
+    kernels = tunable_kernels(split_model(graph.model()).graph, machine, {})
+    products = [kernel for kernel in kernels if kernel.kernel.steps == 9 * 66]
+    records = {
+        kernel.id: [
+            record_for(kernel, lambda name, _, default, way=way: way if name == "winograd" else default)
+        ]
+        for kernel, way in zip(products, ways, strict=True)
+    }
+    manifest, _ = graph.verify(tmp_path, schedules=records)
+    assert manifest.kernels_tuned == len(ways)
+
+
+def test_an_untuned_library_is_hardly_larger_than_its_weights(tmp_path):
+    graph = Graph()
+    x = graph.input(1, 128, 28, 28)
+    for _ in range(6):
+        x = graph.op("Conv", x, graph.weight(128, 128, 3, 3, scale=0.03), pads=[1] * 4)
+    graph.check(x)
+    manifest, _ = graph.verify(tmp_path)
+    assert manifest.library_bytes < 1.1 * graph.model().ByteSize()
