@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +25,7 @@ from statistics import median
 import numpy as np
 import onnxruntime
 import psutil
-from libraries import report
+from libraries import Rows, report
 
 from modelbuild.runtime import load
 from modelbuild.runtime.api import read_manifest
@@ -56,7 +56,6 @@ weights = ":weights"
 #: English prose that every Python has.
 TEXT = "\n".join(topics[name] for name in ("objects", "execmodel", "types", "exceptions", "assignment"))
 CHUNKS, ROUNDS = 8, 3
-Rows = Iterator[tuple[str, float, float]]
 
 
 class Bench:

@@ -1,5 +1,6 @@
-"""Libraries beside ONNX Runtime: latency in fp32 and int8, size, compile time, and what tuning adds.
+"""Libraries beside ONNX Runtime and OpenVINO: latency, size, compile time, and what tuning adds.
 
+    pip install --no-deps openvino
     python benchmarks/libraries.py [MODEL... | --all] [--tune SECONDS] [--device NAME] [--folder DIR]
 
 Every model goes through the real rules and is timed by `modelbuild bench`, on two threads. MiniLM comes
@@ -45,6 +46,7 @@ MODELS = {
     "resnet18": OnnxModel("ResNet-18", int8=True),
     "mobilenet": OnnxModel("MobileNetV2", int8=True),
     "minilm": OnnxModel("all-MiniLM-L6-v2", (1, 128), tokens=True, int8=True),
+    "minilm_long": OnnxModel("all-MiniLM-L6-v2, 512 tokens", (1, 512), tokens=True),
     "resnet50": OnnxModel("ResNet-50"),
     "efficientnet": OnnxModel("EfficientNet-B0"),
     "convnext": OnnxModel("ConvNeXt-atto"),
@@ -60,15 +62,17 @@ MODELS = {
     "odd": OnnxModel("odd and grouped channels", (4, 3, 113, 97)),
     "recurrent": OnnxModel("LSTM and GRU", (1, 100, 80)),
 }
-#: The bounds are stated for these.
+#: The bounds for int8 and for tuning are stated for the first, and the tightest for fp32 for the second.
 MAIN = ("resnet18", "mobilenet", "minilm")
+SIX = (*MAIN, "resnet50", "convnext_tiny", "distilbert")
 
 
 def targets(name: str, device: str, seconds: int) -> dict[str, dict[str, Any]]:
     model = MODELS[name]
     kind = {"shape": list(model.shape), "dtype": "int64" if model.tokens else "float32"}
     inputs = [{"name": input_name, **kind} for input_name in samples(model)]
-    onnx = {"rule": "onnx", "model": f"models.py:{name}", "weights": ":weights", "inputs": inputs}
+    function = name.removesuffix("_long")
+    onnx = {"rule": "onnx", "model": f"models.py:{function}", "weights": ":weights", "inputs": inputs}
     library = {"rule": "tvm_library", "model": ":onnx", "device": device}
     quantization = {"mode": "dynamic"} if model.tokens else {"calibration": ":samples"}
     found = {
@@ -82,7 +86,7 @@ def targets(name: str, device: str, seconds: int) -> dict[str, dict[str, Any]]:
         "schedules": library | {"rule": "tvm_tune", "seconds": seconds},
         "tuned": library | {"schedules": ":schedules"},
     }
-    if name == "minilm":
+    if function == "minilm":
         found["checkpoint"] = {"rule": "checkpoint", **MINILM}
         found["weights"]["drop"] = ["pooler"]
         onnx["config"] = ":checkpoint"
@@ -111,18 +115,22 @@ class Workspace:
 
     def train(self, name: str, seed: int) -> None:
         np.savez(self.root / f"{name}.npz", **samples(MODELS[name]))
-        if name != "minilm":
+        if not name.startswith("minilm"):
             self._python("models.py", name, str(seed))
 
     def build(self, label: str) -> dict[str, Any]:
         return json.loads(self._python("-P", "-m", "modelbuild", "build", "--json", label))["targets"]
 
     def bench(self, name: str, target: str) -> dict[str, Any]:
-        """The library's figures, with ONNX Runtime's latency as `peer_ms`."""
-        flags = ["--json", "--no-pytorch", "--threads", "2", "--input", f"{name}.npz"]
+        """The library's figures, with the peers' latencies, and its `ratio` over the faster."""
+        flags = ["--json", "--no-pytorch", "--profile", "--threads", "2", "--input", f"{name}.npz"]
         figures = json.loads(self._python("-P", "-m", "modelbuild", "bench", f"//{name}:{target}", *flags))
-        runtimes = figures["runtimes"]
-        return runtimes["modelbuild"] | {"peer_ms": runtimes["onnxruntime"]["latency_ms"]}
+        own, *peers = (figures["runtimes"][each] for each in ("modelbuild", "onnxruntime", "openvino"))
+        return own | {
+            "peers_ms": [peer["latency_ms"] for peer in peers],
+            "ratio": own["ratio"] / min(peer["ratio"] for peer in peers),
+            "share_of_peak": figures["profile"]["share_of_peak"],
+        }
 
     def race(self, name: str, target: str, rival: str) -> float:
         """One library's time over another's, from single calls in turns. Two runs of `bench` differ more."""
@@ -145,16 +153,18 @@ class Workspace:
 
 
 Figures = Mapping[tuple[str, str], Mapping[str, Any]]
+Rows = Iterator[tuple[str, float, float]]
 
 
 def measure(workspace: Workspace, name: str, tune: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     workspace.train(name, 0)
     for target, source in [("fp32", "onnx"), ("int8", "quantized")][: 1 + MODELS[name].int8]:
-        workspace.build(f"//{name}:{source}")
+        model_bytes = workspace.build(label := f"//{name}:{source}")[label]["metrics"]["bytes"]
         started = time.perf_counter()
         built = workspace.build(label := f"//{name}:{target}")[label]["status"] == "built"
         seconds = {"seconds": time.perf_counter() - started} if built else {}
-        yield target, workspace.bench(name, target) | seconds
+        found = workspace.bench(name, target)
+        yield target, found | seconds | {"growth": found["size_bytes"] / model_bytes}
     if tune:
         workspace.build(f"//{name}:tuned")
         yield "tuned", workspace.bench(name, "tuned") | {"race": workspace.race(name, "tuned", "fp32")}
@@ -167,27 +177,32 @@ def measure(workspace: Workspace, name: str, tune: bool) -> Iterator[tuple[str, 
         yield "retrained", workspace.bench(name, "tuned") | {"trials": trials, "race": race}
 
 
-def bounds(figures: Figures) -> Iterator[tuple[str, float, float]]:
+def bounds(figures: Figures) -> Rows:
     """What, its figure and its bound. "Same" and "never slower" allow 3% for noise."""
 
     def ratio(name: str, target: str, against: str, figure: str) -> float:
         return figures[name, target][figure] / figures[name, against][figure]
 
-    yield "fp32, geometric mean", geometric_mean(figures[name, "fp32"]["ratio"] for name in MAIN), 1.15
-    yield (
-        "fp32, worst",
-        max(found["ratio"] for (_, target), found in figures.items() if target == "fp32"),
-        1.5,
-    )
+    def spread(what: str, names: Sequence[str], target: str, figure: str, mean: float, worst: float) -> Rows:
+        if names and all((name, target) in figures for name in names):
+            values = [figures[name, target][figure] for name in names]
+            yield from (
+                (f"{what}, geometric mean", geometric_mean(values), mean),
+                (f"{what}, worst", max(values), worst),
+            )
+
+    yield from spread("fp32, the six", SIX, "fp32", "ratio", 0.7, 0.9)
+    others = [name for name, target in figures if target == "fp32" and name not in SIX]
+    yield from spread("fp32, the others", others, "fp32", "ratio", 0.75, 0.9)
+    yield from spread("int8, the three", MAIN, "int8", "ratio", 0.8, 1)
+    yield from spread("tuned over untuned", MAIN, "tuned", "race", 0.93, 1.03)
+    yield "fp32 ResNet-18, size over its ONNX file", figures["resnet18", "fp32"]["growth"], 1.1
     for name in ("resnet18", "minilm"):
-        yield f"int8 {MODELS[name].title}", figures[name, "int8"]["ratio"], 1.3
         yield f"int8 {MODELS[name].title}, time over our fp32", ratio(name, "int8", "fp32", "latency_ms"), 1
     yield "int8 ResNet-18, size over fp32", ratio("resnet18", "int8", "fp32", "size_bytes"), 0.3
     if "seconds" in figures["resnet18", "fp32"]:
-        yield "ResNet-18, seconds to compile and check", figures["resnet18", "fp32"]["seconds"], 60
+        yield "ResNet-18, seconds to compile and check", figures["resnet18", "fp32"]["seconds"], 15
     if ("resnet18", "tuned") in figures:
-        yield "tuned, geometric mean", geometric_mean(figures[name, "tuned"]["ratio"] for name in MAIN), 1
-        yield "tuned over untuned, worst", max(figures[name, "tuned"]["race"] for name in MAIN), 1.03
         yield "trials after retraining", figures["resnet18", "retrained"]["trials"], 0
         yield "retrained over tuned", figures["resnet18", "retrained"]["race"], 1.03
 
@@ -201,7 +216,7 @@ def report(rows: Sequence[tuple[str, float, float]]) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=MAIN, metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("models", nargs="*", default=SIX, metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--all", action="store_true", help="measure every model")
     parser.add_argument("--tune", type=int, metavar="SECONDS", help="also tune each model for this long")
     parser.add_argument("--device", default="host", help="one that this machine can run (default: host)")
@@ -211,17 +226,16 @@ def main() -> int:
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
 
     figures = {}
-    print("| model | library | ms | ONNX Runtime ms | ratio | MB | build s |\n|---|---|---|---|---|---|---|")
+    print("| model | library | ms | ONNX Runtime | OpenVINO | ratio | of peak | MB | over ONNX | build s |")
+    print("|---" * 10 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(options.folder or Path(scratch), options.device, options.tune or 600)
         for name in MODELS if options.all else options.models:
             for target, found in measure(workspace, name, bool(options.tune)):
                 figures[name, target] = found
-                numbers = found["latency_ms"], found["peer_ms"], found["ratio"], found["size_bytes"] / 1e6
-                cells = [
-                    *(f"{n:.2f}" for n in numbers),
-                    f"{found['seconds']:.0f}" if "seconds" in found else "",
-                ]
+                numbers = [found["latency_ms"], *found["peers_ms"], found["ratio"], found["share_of_peak"]]
+                numbers += [found["size_bytes"] / 1e6, found.get("growth"), found.get("seconds")]
+                cells = [f"{number:.2f}" if number else "" for number in numbers]
                 print(f"| {MODELS[name].title} | {target} | {' | '.join(cells)} |", flush=True)
     if any((name, "fp32") not in figures for name in MAIN):
         return 0

@@ -11,6 +11,7 @@ from tvm import tirx
 from modelbuild_compiler.codegen.writer import Expr, Writer, cast, lanes_of, number, vector
 
 _EXP = (1.0, 1.0, 0.500000008, 0.166665168, 0.0416662695, 0.00836908349, 0.00139460958)
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
 # An odd function is x * P(x²) / Q(x²) up to a limit, from which on it rounds to ±1.
 _ERF = (
     3.9,
@@ -40,6 +41,16 @@ def exp(writer: Writer, x: Expr) -> Expr:
     bits = _reinterpret(rounded, "int32")
     power = _reinterpret(bits << number(_MANTISSA_BITS, bits), "float32")
     return writer.let(_polynomial([2 * coefficient for coefficient in _EXP], rest) * power)
+
+
+def decay(writer: Writer, x: Expr) -> Expr:
+    """exp of what is at most 0. Its error is below 3e-7 of 1, which is the precision that a softmax needs."""
+    x, factor = writer.let(tirx.Max(number(-88.0, x), x)), number(math.log2(math.e), x)
+    rounded = writer.let(x * factor + number(_ROUNDER + 127, x))
+    rest = writer.let(x * factor + writer.let(number(_ROUNDER + 127, x) - rounded))
+    bits = _reinterpret(rounded, "int32")
+    power = _reinterpret(bits << number(_MANTISSA_BITS, bits), "float32")
+    return writer.let(_polynomial(_EXP2, rest) * power)
 
 
 def sigmoid(writer: Writer, x: Expr) -> Expr:

@@ -31,7 +31,7 @@ from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import ABSORBING, Attention, Kernel
 from modelbuild_compiler.ir.view import Buffer, View
 from modelbuild_compiler.sizes import upper
-from modelbuild_compiler.target.processor import Processor
+from modelbuild_compiler.target.processor import CACHE_LINE, Processor
 
 #: A running maximum starts from this, so that a hidden score less it is -inf and not NaN.
 _LOWEST = float(np.finfo("float32").min)
@@ -96,12 +96,18 @@ class _Task:
         assert isinstance(self.kernel.core, Attention)
         return self.kernel.core
 
-    def score(self, product: Expr) -> Expr:
-        core = self.core
-        if not core.softcap:
-            return product * number(core.scale, product)
-        bounded = approximations.tanh(self.writer, product * number(core.scale / core.softcap, product))
-        return bounded * number(core.softcap, product)
+    def scaled(self, value: Expr) -> Expr:
+        return value * number(self.core.scale / (self.core.softcap or 1), value)
+
+    def capped(self, scaled: Expr) -> Expr:
+        cap = self.core.softcap
+        return approximations.tanh(self.writer, scaled) * number(cap, scaled) if cap else scaled
+
+    def fetch(self, view: View, key: Expr) -> None:
+        """Rows lie far apart, and most were made on another core."""
+        start = self.of_key(view, key)
+        for line in range(0, view.shape[3], CACHE_LINE // view.itemsize):
+            self.writer.prefetch(view.buffer, start + line)
 
     def shown(self, bias: Expr, otherwise: Expr, hidden: Expr | None = None) -> Expr:
         """1 in the lanes where the bias is above `hidden`."""
@@ -178,13 +184,17 @@ class _FewQueries(_Task):
             first.set(least(first.value, start))
             end.set(index(start + lanes))
             rows = [self.of_key(keys, least(start + n, self.length - 1)) for n in range(lanes)]
+            with writer.when(tirx.EQ(index(head), index(0))), writer.loop(lanes) as n:
+                self.fetch(keys, start + lanes + n)
+                self.fetch(self.kernel.inputs[2], start + n)
             totals = [writer.variable(self.filled(0)) for _ in rows]
             origin = writer.let(self.of_query(queries, head, self.at[3]))
             with writer.loop(keys.shape[3] // lanes) as part:
                 query = writer.let(writer.load(queries.buffer, origin + part * lanes, lanes))
                 for row, total in zip(rows, totals, strict=True):
                     total.set(query * writer.load(keys.buffer, row + part * lanes, lanes) + total.value)
-            scores.set(self.score(add_lanes(writer, [total.value for total in totals])) + scores.value)
+            products = add_lanes(writer, [total.value for total in totals])
+            scores.set(self.capped(self.scaled(products)) + scores.value)
         return scores.value
 
     def _softmax(self, scores: Buffer, start: Expr, count: Expr) -> Expr:
@@ -199,7 +209,9 @@ class _FewQueries(_Task):
                 tirx.Max(peaks.value, tirx.Shuffle([peaks.value], [n ^ 1 << shift for n in range(lanes)]))
             )
         with writer.loop(parts) as part:
-            power = approximations.exp(writer, writer.load(scores, start + part * lanes, lanes) - peaks.value)
+            power = approximations.decay(
+                writer, writer.load(scores, start + part * lanes, lanes) - peaks.value
+            )
             writer.store(scores, start + part * lanes, power, lanes)
             total.set(total.value + power)
         return self.inverse(add_lanes(writer, [total.value]))
@@ -219,21 +231,22 @@ class _ManyQueries(_Task):
                 writer.load(given.buffer, self.of_query(given, 0, n) + part * lanes, lanes) for n in places
             ]
             for n, row in enumerate(_transposed(writer, rows)):
-                writer.store(queries, (part * lanes + n) * tile + vector * lanes, row, lanes)
+                writer.store(queries, (part * lanes + n) * tile + vector * lanes, self.scaled(row), lanes)
         with writer.loop(results.size // lanes) as part:
             writer.store(results, part * lanes, self.filled(0), lanes)
 
-        peaks, totals, factors = (writer.scratch("float32", tile) for _ in range(3))
-        writer.store(peaks, 0, scalar(_LOWEST, "float32"), tile)
+        peaks, former, totals, factors = (writer.scratch("float32", tile) for _ in range(4))
+        for array in (peaks, former):
+            writer.store(array, 0, scalar(_LOWEST, "float32"), tile)
         writer.store(totals, 0, scalar(0, "float32"), tile)
         with writer.loop(tirx.Div(self.length + (block - 1), index(block))) as part:
             start = writer.let(index(part * block))
             count = writer.let(least(self.length - start, block))
             with writer.when(self._any_shown(start, count, vectors, peaks)):
                 with writer.loop(tirx.Div(count + (keys - 1), index(keys))) as step:
-                    self._products(queries, scores, start, step * keys, keys, vectors)
+                    self._scores(queries, scores, peaks, start, step * keys, keys, vectors)
                 with writer.loop(vectors) as vector:
-                    self._softmax(scores, start, count, vector * lanes, tile, (peaks, totals, factors))
+                    self._softmax(scores, count, vector * lanes, tile, (peaks, former, totals, factors))
                 whole, rest = divmod(values.shape[3], keys)
                 with writer.loop(whole) as step:
                     self._weigh(scores, results, factors, start, count, step * keys, keys, vectors)
@@ -269,35 +282,48 @@ class _ManyQueries(_Task):
                 shown.set(self.shown(self._bias(start + key, vector * self.lanes), shown.value, hidden))
         return add_lanes(writer, [shown.value]) > 0
 
-    def _products(
-        self, queries: Buffer, scores: Buffer, start: Expr, first: Expr, count: int, vectors: int
+    def _scores(
+        self,
+        queries: Buffer,
+        scores: Buffer,
+        peaks: tirx.Buffer,
+        start: Expr,
+        first: Expr,
+        count: int,
+        vectors: int,
     ) -> None:
-        writer, keys = self.writer, self.kernel.inputs[1]
-        rows = [self.of_key(keys, least(start + first + n, self.length - 1)) for n in range(count)]
+        """Of `count` keys. It raises the peaks to them."""
+        writer, lanes, (_, keys, values, *_) = self.writer, self.lanes, self.kernel.inputs
+        with writer.loop(count) as n:
+            self.fetch(keys, start + first + count + n)
+            self.fetch(values, start + first + n)
+        places = [writer.let(least(start + first + n, self.length - 1)) for n in range(count)]
+        rows = [self.of_key(keys, place) for place in places]
         totals = [[writer.variable(self.filled(0)) for _ in range(vectors)] for _ in rows]
         with writer.loop(keys.shape[3]) as step:
             self._accumulate(totals, queries, step, [writer.load(keys.buffer, row + step) for row in rows])
+        for vector in range(vectors):
+            peak = writer.load(peaks, vector * lanes, lanes)
+            for place, sums in zip(places, totals, strict=True):
+                score = self.capped(sums[vector].value)
+                sums[vector].set(score + self._bias(place, vector * lanes) if self.bias else score)
+                peak = tirx.Max(sums[vector].value, peak)
+            writer.store(peaks, vector * lanes, peak, lanes)
         self._store_rows(totals, scores, first)
 
     def _softmax(
-        self, scores: Buffer, start: Expr, count: Expr, lane: Expr, tile: int, running: Sequence[tirx.Buffer]
+        self, scores: Buffer, count: Expr, lane: Expr, tile: int, running: Sequence[tirx.Buffer]
     ) -> None:
-        """Replaces a block's products by their powers, and gives the factor for what was summed before."""
-        writer, lanes, (peaks, totals, factors) = self.writer, self.lanes, running
-        before = writer.let(writer.load(peaks, lane, lanes))
-        peak = writer.variable(before)
-        with writer.loop(count) as key:
-            score = self.score(writer.load(scores, key * tile + lane, lanes))
-            score = writer.let(score + self._bias(start + key, lane) if self.bias else score)
-            writer.store(scores, key * tile + lane, score, lanes)
-            peak.set(tirx.Max(score, peak.value))
-        factor = approximations.exp(writer, before - peak.value)
+        """Replaces a block's scores by their powers, and gives the factor for what was summed before."""
+        writer, lanes, (peaks, former, totals, factors) = self.writer, self.lanes, running
+        peak = writer.let(writer.load(peaks, lane, lanes))
+        factor = approximations.decay(writer, writer.load(former, lane, lanes) - peak)
         total = writer.variable(writer.load(totals, lane, lanes) * factor)
         with writer.loop(count) as key:
-            power = approximations.exp(writer, writer.load(scores, key * tile + lane, lanes) - peak.value)
+            power = approximations.decay(writer, writer.load(scores, key * tile + lane, lanes) - peak)
             writer.store(scores, key * tile + lane, power, lanes)
             total.set(total.value + power)
-        for array, value in ((peaks, peak.value), (totals, total.value), (factors, factor)):
+        for array, value in ((former, peak), (totals, total.value), (factors, factor)):
             writer.store(array, lane, value, lanes)
 
     def _weigh(

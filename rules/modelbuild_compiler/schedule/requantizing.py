@@ -42,13 +42,13 @@ def shortened(program: Program, kernel: Step) -> Step:
     if not kernel.inputs or "int" not in kernel.inputs[0].dtype:
         return kernel
     folder = _Folder(program, kernel)
-    if not (found := folder.quantized(folder.result)):
+    codes, excess = folder.widened(folder.result)
+    if not (found := folder.quantized(codes)):
         return kernel
     rounded, zero = found
+    zero = zero.cast("int32") - excess.cast("int32")
     bits = Value(Term("reinterpret", "int32"), (rounded,))
-    return replace(
-        kernel, formula=(bits + folder.stored(zero.cast("int32"))).cast(kernel.out.dtype).formula()
-    )
+    return replace(kernel, formula=(bits + folder.stored(zero)).cast(kernel.out.dtype).formula())
 
 
 class _Folder:
@@ -61,6 +61,14 @@ class _Folder:
             if _is_fixed(term) and self._fixed.issuperset(value.operands):
                 self._fixed.add(value)
         self.result = values[-1]
+
+    def widened(self, value: Value) -> tuple[Value, Value]:
+        """Of bytes that a product takes in 16 bits: the bytes, and what is subtracted from them."""
+        is_shifted = (
+            value.dtype == "int16" and value.term.op == "subtract" and value.operands[1] in self._fixed
+        )
+        value, excess = value.operands if is_shifted else (value, value.like(0))
+        return value.operands[0] if (value.term.op, value.dtype) == ("cast", "int16") else value, excess
 
     def quantized(self, value: Value) -> tuple[Value, Value] | None:
         """Of what `quantize` gives: its steps from the zero point plus `_ROUNDER`, and the zero point."""
