@@ -1,6 +1,5 @@
 """The step that writes a bundle's archive. Its bytes depend only on the files' names and contents."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from modelbuild_rules.bundle.formats import write_tar_gz, write_zip
 from modelbuild_rules.bundle.library_folder import lay_out
 from modelbuild_rules.bundle.steps import ArchiveResults, BundleArguments, package_name
 from modelbuild_rules.shared.libraries.golden import read_terms
+from modelbuild_rules.shared.sha256 import sha256_of
 
 _CHECKSUMS = "SHA256SUMS"
 #: 1980. GNU tar warns about every file dated 0.
@@ -74,7 +74,5 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 def _checksum_line(name: str, path: Path) -> bytes:
     """As `sha256sum` writes it: a leading backslash marks a name with escapes."""
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
     escaped = name.replace("\\", "\\\\").replace("\n", "\\n")
-    return os.fsencode(("\\" if escaped != name else "") + f"{digest}  {escaped}\n")
+    return os.fsencode(("\\" if escaped != name else "") + f"{sha256_of(path)}  {escaped}\n")

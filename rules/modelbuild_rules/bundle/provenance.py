@@ -1,6 +1,5 @@
 """The step that writes an in-toto statement with SLSA v1 provenance. It holds no time, path or host."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from importlib import metadata
@@ -9,21 +8,20 @@ from urllib.parse import quote
 
 from modelbuild.api import Context
 from modelbuild_rules.bundle.steps import BundleArguments
+from modelbuild_rules.shared.sha256 import sha256_of
 
 
 def attest(context: Context) -> None:
     args = BundleArguments.of(context)
     name, labels = args.name, args.targets
     (archive,) = context.input("archive").iterdir()
-    with archive.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
     targets: dict[str, Any] = {}
     for label in labels:
         targets |= json.loads(context.input(label).read_bytes())
 
     statement = {
         "_type": "https://in-toto.io/Statement/v1",
-        "subject": [{"name": archive.name, "digest": {"sha256": digest}}],
+        "subject": [{"name": archive.name, "digest": {"sha256": sha256_of(archive)}}],
         "predicateType": "https://slsa.dev/provenance/v1",
         "predicate": {
             "buildDefinition": {

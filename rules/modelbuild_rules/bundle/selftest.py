@@ -1,6 +1,5 @@
 """Writes the sources of a library's self-test, and what they hold it to."""
 
-import hashlib
 import json
 import math
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from modelbuild.runtime.api import Manifest, Tensor
 from modelbuild_compiler.emit.c_text import literal
 from modelbuild_rules.shared.libraries.golden import Terms
+from modelbuild_rules.shared.sha256 import sha256_of
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -71,7 +71,7 @@ def write_javascript(folder: Path, manifest: Manifest, terms: Terms) -> None:
         "relative_error": terms.relative_error,
         "flips": terms.flips,
         "dims": terms.dims,
-        "sha256": {name: _sha256(folder / name) for name in manifest.weighed_files},
+        "sha256": {name: sha256_of(folder / name) for name in manifest.weighed_files},
     }
     (folder / "golden/expected.json").write_text(json.dumps(expected, indent=2) + "\n", encoding="ascii")
     shutil.copyfile(_TEMPLATES / "selftest.mjs", folder / "selftest.mjs")
@@ -83,11 +83,6 @@ def _table(name: str, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]
         sizes = math.prod(shape), replace(tensor, shape=tuple(shape)).nbytes, tensor.nbytes
         rows.append(f"    {{{literal(tensor.name)}, {literal(tensor.dtype)}, {', '.join(map(str, sizes))}}},")
     return [f"static const struct golden_layout {name}[] = {{", *rows, "    {NULL, NULL, 0, 0, 0}};"]
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _crc32(path: Path) -> int:

@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import hashlib
 import io
 import re
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from modelbuild.api import ActionError
 from modelbuild.runtime.api import Device, Manifest
 from modelbuild_compiler.errors import SOURCE_FORM, USE_A_CUBIN
 from modelbuild_rules.bundle.steps import package_name
+from modelbuild_rules.shared.sha256 import sha256_of
 from modelbuild_rules.shared.toolchain import zig
 
 _RUNTIME = Path(modelbuild.runtime.__file__).parent
@@ -106,8 +106,7 @@ def _record(members: Mapping[str, Path], own_name: str) -> str:
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     for name, path in members.items():
-        with path.open("rb") as file:
-            digest = base64.urlsafe_b64encode(hashlib.file_digest(file, "sha256").digest()).rstrip(b"=")
+        digest = base64.urlsafe_b64encode(bytes.fromhex(sha256_of(path))).rstrip(b"=")
         rows.writerow([name, f"sha256={digest.decode()}", path.stat().st_size])
     rows.writerow([own_name, "", ""])
     return text.getvalue()

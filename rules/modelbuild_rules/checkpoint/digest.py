@@ -7,6 +7,7 @@ from modelbuild.api import ActionError, Context
 from modelbuild_rules.checkpoint.steps import VerifyArguments
 from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_CONFIG
 from modelbuild_rules.shared.checkpoints.layout import COMPANIONS, CONFIG, names_below
+from modelbuild_rules.shared.sha256 import sha256_of
 
 
 def verify(context: Context) -> None:
@@ -24,10 +25,7 @@ def verify_download(context: Context) -> None:
 
 
 def sha256(path: Path) -> str:
-    if path.is_dir():
-        return _listed(path, names_below(path))
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return _listed(path, names_below(path)) if path.is_dir() else sha256_of(path)
 
 
 def _listed(folder: Path, names: list[str]) -> str:

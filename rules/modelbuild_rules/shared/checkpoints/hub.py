@@ -1,7 +1,6 @@
 """Files from the Hugging Face hub: a revision is resolved once, and files are fetched by commit."""
 
 import contextlib
-import hashlib
 import posixpath
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 from modelbuild.api import ActionError, Context, MachineError, Step
 from modelbuild_rules.shared.checkpoints import layout
 from modelbuild_rules.shared.contracts import Arguments, Results
+from modelbuild_rules.shared.sha256 import sha256_of
 
 #: `owner/name`, or the bare name of an early model.
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -124,15 +124,11 @@ class Snapshot:
             place = {"revision": self._commit, "local_dir": self._folder}
             path = Path(api.hf_hub_download(self._model, self._prefix + name, **place))
         # The client checks only the length, and copies from its own cache without any check.
-        with path.open("rb") as file:
-            if (
-                name in self._digests
-                and hashlib.file_digest(file, "sha256").hexdigest() != self._digests[name]
-            ):
-                raise ActionError(
-                    f"{name} of {self._model} does not match the digest that the hub gives for it. Build "
-                    "again; if that fails too, delete the model from the hub client's cache."
-                )
+        if name in self._digests and sha256_of(path) != self._digests[name]:
+            raise ActionError(
+                f"{name} of {self._model} does not match the digest that the hub gives for it. Build "
+                "again; if that fails too, delete the model from the hub client's cache."
+            )
         return path
 
     def deliver(self, name: str, destination: Path) -> None:
