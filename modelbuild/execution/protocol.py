@@ -22,6 +22,8 @@ class Job(TypedDict):
     root: str
     cache: str
     remote: RemoteConfig | None
+    #: How many workers of a cluster could run it.
+    workers: NotRequired[int]
     #: Given by the machine that runs it.
     scratch: NotRequired[str]
     log: str

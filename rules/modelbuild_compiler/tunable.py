@@ -17,11 +17,11 @@ from modelbuild_compiler.emit.tables import Declarations
 from modelbuild_compiler.frontend.importer import import_model
 from modelbuild_compiler.frontend.interface import TensorSpec
 from modelbuild_compiler.ir.identity import from_json, kernel_id, kind_of, to_json
-from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
+from modelbuild_compiler.ir.kernel import Contraction, FallbackKernel, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
 from modelbuild_compiler.lowering.module import lower
-from modelbuild_compiler.schedule.context import Chooser, by_rule, work
+from modelbuild_compiler.schedule.context import Chooser, answering, by_rule, work
 from modelbuild_compiler.schedule.rules import append_scheduled
 from modelbuild_compiler.sizes import typical, varies
 from modelbuild_compiler.target.llvm import cpu_target
@@ -72,7 +72,7 @@ class TunableKernel:
         asked = self.decide(lambda name, options, default: decisions.get(name, default))
         if asked != decisions:
             raise InvalidDecisions(f"the decisions are {sorted(asked)}, not {sorted(decisions)}")
-        return lambda name, options, default: decisions[name]
+        return answering(decisions)
 
     def code(self, decisions: Mapping[str, int]) -> str:
         """A digest of the TIR that these decisions give."""
@@ -103,6 +103,10 @@ class TunableKernel:
             size = int(_flat(buffer).size)
             if "float" not in buffer.dtype:
                 return generator.integers(0, 2 if buffer.dtype == "bool" else 8, size).astype(buffer.dtype)
+            if isinstance(self.kernel.core, Contraction) and buffer in (
+                v.buffer for v in self.kernel.inputs[2:]
+            ):
+                return np.zeros(size, buffer.dtype)  # Floats are padded with 0, and Winograd relies on it.
             # Positive, for roots and logarithms, and sized so that sums come to about 1.
             summed = any(view.buffer == buffer for view in self.kernel.inputs[1:2])
             scale = 4 / max(1, typical(self.kernel.steps)) if summed else 1

@@ -128,7 +128,10 @@ class ClusterExecutor:
         """None if the one that got it has changed, or all have gone. Dask moves it while any is left."""
         resources = dict.fromkeys(job["step"].get("resources", ()), 1)
         # As text, so that Dask reads nothing in it as a task or a key.
-        platform, portable = self._platform(job), {**job, "located": {}, "watched": {}}
+        platform, portable = (
+            self._platform(job),
+            {**job, "located": {}, "watched": {}, "workers": len(workers)},
+        )
         order = digests.encode({"job": portable, "timeout": timeout, "platform": platform})
         name = f"modelbuild-{os.urandom(8).hex()}"
         future = self._client.submit(agent.run, order, key=name, workers=workers, resources=resources or None)

@@ -32,6 +32,8 @@ class Context:
         self.env: dict[str, str] = job["env"]
         #: What the lock file holds for `Step.pin`, if anything.
         self.pinned: str | None = job["manifest"].get("pinned")
+        #: How many machines could have run this step, for one that parts its work into more. It is in no key.
+        self.workers = job.get("workers", 1)
         #: An empty folder for the step's outputs.
         self.out = out
         #: An empty folder that is deleted afterwards.

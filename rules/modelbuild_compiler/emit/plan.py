@@ -69,12 +69,20 @@ class Plan:
     on_gpu = False
 
     def __init__(
-        self, program: Program, processor: Processor, target: Target, symbol: str, *, separate: bool
+        self,
+        program: Program,
+        processor: Processor,
+        target: Target,
+        symbol: str,
+        *,
+        separate: bool,
+        extends: "Plan | None" = None,
     ) -> None:
+        """The routines of a plan that it `extends` are not written again."""
         self.program, self.target, self.symbol = program, target, symbol
-        self.routines = Routines(symbol)
-        self._processor = processor
-        self._defined: dict[object, Routine] = {}
+        self.routines: Routines = extends.routines.continued() if extends else Routines(symbol)
+        self.processor = processor
+        self._defined: dict[object, Routine] = dict(extends._defined) if extends else {}
         self.static_kernels = [
             k for k in program.kernels if not isinstance(k, Control) and k.writes[0].static
         ]
@@ -193,7 +201,7 @@ class Plan:
     def _routine(self, kernel: Kernel | FallbackKernel) -> Routine:
         if (key := identity(kernel)) not in self._defined:
             stem = kind_of(kernel) if isinstance(kernel, Kernel) else "fallback"
-            self._defined[key] = self.routines.add(stem, function_of(kernel, self._processor, self.target))
+            self._defined[key] = self.routines.add(stem, function_of(kernel, self.processor, self.target))
         return self._defined[key]
 
 

@@ -36,14 +36,21 @@ class Routines:
     def __init__(self, symbol: str) -> None:
         self._symbol = symbol
         self.functions: dict[str, tirx.PrimFunc] = {}
+        self._defined = 0
         #: By the number that `<symbol>_share` is given.
         self.tasks: list[str] = []
         #: What the hungriest task needs on each thread.
         self.scratch_bytes = 0
 
+    def continued(self) -> "Routines":
+        """For a library that is linked with these functions, and so need not define them."""
+        more = Routines(self._symbol)
+        more._defined, more.tasks, more.scratch_bytes = self._defined, list(self.tasks), self.scratch_bytes
+        return more
+
     def add(self, stem: str, function: tirx.PrimFunc) -> Routine:
         """`function` takes flat buffers, and holds no blocks."""
-        name, first_task = f"{self._symbol}_{stem}_{len(self.functions)}", len(self.tasks)
+        name, first_task = f"{self._symbol}_{stem}_{self._defined}", len(self.tasks)
         table, team, workspace = (tirx.Var(word, _HANDLE) for word in ("addresses", "team", "workspace"))
         body = tvm_ffi.structural_map(function.body, (tirx.For, lambda loop: self._shared(name, loop, team)))
         body, workspace_bytes = _carved(body, workspace)
@@ -77,6 +84,7 @@ class Routines:
         # A compute scope becomes a function of its own, whose buffers LLVM is told never overlap.
         scope = tirx.AttrStmt(0, "compute_scope", ir.StringImm(f"{name}_loops"), body)
         function = tirx.PrimFunc(parameters, tirx.SeqStmt([*start, scope]), ir.PrimType("int32"))
+        self._defined += 1
         self.functions[name] = function.with_attr({"global_symbol": name, "tirx.noalias": True})
 
 

@@ -1,10 +1,15 @@
 """The twin of a library: the same kernels in the same places, with a clock around each call."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelbuild_compiler.emit.files import SOURCE_FILE, Interfaces
 from modelbuild_compiler.emit.library import LibraryCode
+from modelbuild_compiler.emit.plan import Plan
+from modelbuild_compiler.ir.kernel import Kernel
+from modelbuild_compiler.schedule.context import answering
+from modelbuild_compiler.schedule.rules import schedule_program
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,16 @@ class TimedCode(LibraryCode):
     @staticmethod
     def of(code: LibraryCode) -> "TimedCode":
         return TimedCode(code.plan, code.declared, code.embedded)
+
+    def rescheduled(self, decisions: Mapping[Kernel, Mapping[str, int]]) -> "TimedCode":
+        """With these schedules, by anonymous kernel. It has to be linked with the kernels of this one."""
+        plan = self.plan
+        assert plan.program.unscheduled and self.embedded is None
+        choosers = {kernel: answering(answers) for kernel, answers in decisions.items()}
+        program = schedule_program(plan.program.unscheduled, plan.processor, choosers)
+        return replace(
+            self, plan=Plan(program, plan.processor, plan.target, plan.symbol, separate=True, extends=plan)
+        )
 
     @property
     def more_functions(self) -> tuple[str, ...]:

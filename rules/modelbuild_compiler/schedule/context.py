@@ -1,6 +1,6 @@
 """What a schedule rule is given, and how it asks for the decisions that tuning may overrule."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from modelbuild_compiler.ir.formula import cost
@@ -23,6 +23,10 @@ BY_SIZE = 2
 
 def by_rule(name: str, options: tuple[int, ...], default: int) -> int:
     return default
+
+
+def answering(decisions: Mapping[str, int]) -> Chooser:
+    return lambda name, options, default: decisions[name]
 
 
 @dataclass(frozen=True)

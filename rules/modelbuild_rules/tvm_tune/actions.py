@@ -1,4 +1,4 @@
-"""The steps of `tvm_tune` that measure: a survey of the kernels, a search for each, and the collection."""
+"""The steps of `tvm_tune` that measure: a survey of the kernels, their searches, and the collection."""
 
 import json
 import math
@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import onnx
 
 from modelbuild.api import Context, Inherited, Input, MachineError, Output
 from modelbuild.runtime.api import processor, without_torch
-from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_compiler.schedule.records import obsolete_warnings, still_generates
 from modelbuild_rules.shared.contracts import Count
@@ -20,10 +20,13 @@ from modelbuild_rules.shared.libraries.parts import GRAPH_FILE, compiler_errors,
 from modelbuild_rules.shared.schedules import schedules_file
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, merged, rounded
 from modelbuild_rules.tvm_tune.budget import Claim, share
+from modelbuild_rules.tvm_tune.in_place import Choices, ModelInPlace
 from modelbuild_rules.tvm_tune.isolation import Failure
+from modelbuild_rules.tvm_tune.model_search import ModelSearch
 from modelbuild_rules.tvm_tune.obsolete import IN_THE_WAY, predecessors
-from modelbuild_rules.tvm_tune.search import SCREENING_ROUNDS, KernelSearch
-from modelbuild_rules.tvm_tune.space import Point
+from modelbuild_rules.tvm_tune.progress import Progress
+from modelbuild_rules.tvm_tune.search import SCREENING_ROUNDS, KernelSearch, give_the_rules_results
+from modelbuild_rules.tvm_tune.space import Experience, Point
 from modelbuild_rules.tvm_tune.steps import (
     CollectArguments,
     CollectResults,
@@ -36,7 +39,7 @@ from modelbuild_rules.tvm_tune.steps import (
 )
 from modelbuild_rules.tvm_tune.stopwatch import Stopwatch, Workload
 from modelbuild_rules.tvm_tune.store import NAMESPACE, REMOVALS, Store, record_key
-from modelbuild_rules.tvm_tune.whole_model import best_records
+from modelbuild_rules.tvm_tune.whole_model import best_records, best_records_in_place
 
 with without_torch():
     from modelbuild_compiler.gpu.source.tunable import GpuKernel
@@ -45,7 +48,7 @@ with without_torch():
 
 #: Weights beyond this come from main memory on any device, so timing with more would change nothing.
 _LARGEST_FOOTPRINT = 64_000_000
-#: The whole model's time over its untuned time, above which its records are set aside.
+#: The whole model's time over its untuned time, above which a user is told that its records are set aside.
 _SLOWER = 1.005
 
 
@@ -53,7 +56,7 @@ class _Tuner:
     """What every step needs."""
 
     def __init__(self, context: Context, args: MeasuringArguments) -> None:
-        self.context, self.rpc = context, args.rpc
+        self.context, self.rpc, self.dims = context, args.rpc, args.dims
         self.device = resolve_device(args.device, context.machine)
         self.machine = machine_for(self.device)
         self.hardware = schedules_file.hardware_of(self.device)
@@ -63,6 +66,29 @@ class _Tuner:
     def stopwatch(self) -> Stopwatch:
         """Made on first use, since stored schedules need no device."""
         return Stopwatch(self.device, self.rpc, self.context.scratch)
+
+    @property
+    def can_time_in_place(self) -> bool:
+        """On a board or a GPU, TVM's runtime runs the code, and it has no clock for each kernel."""
+        return not self.rpc and not self.device.cuda
+
+    @cached_property
+    def model(self) -> ModelInPlace:
+        self.stopwatch  # noqa: B018  It refuses a device that this machine cannot run.
+        with compiler_errors():
+            return ModelInPlace(self.graph, self.device, self.dims, self.context.scratch)
+
+    @cached_property
+    def seconds_in_place(self) -> dict[str, float]:
+        """The time of one call with the rule's schedule, for each kernel that runs on made-up values."""
+        if not self.can_time_in_place:
+            return {}
+        timed = self.model.race([self.model.rule], SCREENING_ROUNDS)
+        if isinstance(timed, Failure):
+            print(f"kernels are timed alone, since the model does not run on made-up values: {timed.reason}")
+            return {}
+        layers, seconds = np.array(self.model.layers), np.median(timed[0], 0)
+        return {i: mean for i in set(self.model.layers) if (mean := float(seconds[layers == i].mean()))}
 
     @cached_property
     def graph(self) -> onnx.ModelProto:
@@ -98,26 +124,34 @@ def survey(context: Context) -> None:
     ]
     shares = share(Effort(trials=args.trials, seconds=args.seconds), claims)
 
-    searches, unsearched = [], []
+    tasks, unsearched = [], []
     for kernel, entry, limit in zip(kernels, entries, shares.limits, strict=True):
-        if limit is None:
-            unsearched.append(entry.but(settled=entry.settled.most(shares.settled)))
-            if entry.rule_seconds and unsearched[-1] != entry:
-                tuner.store.add(tuner.hardware, unsearched[-1])
+        if limit:
+            tasks.append(
+                {"kernel": kernel.to_json(), "entry": entry.model_dump(), "limit": limit.model_dump()}
+            )
             continue
-        name = f"kernel-{kernel.id[:12]}"
-        task = {"kernel": kernel.to_json(), "entry": entry.model_dump(mode="json"), "footprint": footprint}
-        (context.out / f"{name}.json").write_text(json.dumps(task))
-        limits = SearchArguments(
-            device=args.device,
-            rpc=args.rpc,
-            trials=limit.trials,
-            seconds=limit.seconds,
-            settled_trials=shares.settled.trials,
-            settled_seconds=shares.settled.seconds,
-        )
-        searches.append(measuring_step(name, "search", limits, {"task": Output("survey", (f"{name}.json",))}))
+        unsearched.append(entry.but(settled=entry.settled.most(shares.settled)))
+        if entry.rule_seconds and unsearched[-1] != entry:
+            tuner.store.add(tuner.hardware, unsearched[-1])
     tuner.write(unsearched)
+
+    searches, recorded = [], [entry.model_dump() for entry in entries if entry.record]
+    searching = SearchArguments(
+        device=args.device,
+        rpc=args.rpc,
+        dims=args.dims,
+        settled_trials=shares.settled.trials,
+        settled_seconds=shares.settled.seconds,
+    )
+    # Kernels that are searched together share each compilation and each run of the model.
+    groups = min(len(tasks), context.workers) if tuner.can_time_in_place else len(tasks)
+    for number in range(groups):
+        name = f"search-{number + 1}"
+        task = {"kernels": tasks[number::groups], "recorded": recorded, "footprint": footprint}
+        (context.out / f"{name}.json").write_text(json.dumps(task))
+        sources: dict[str, Input] = {"task": Output("survey", (f"{name}.json",)), "graph": Inherited("graph")}
+        searches.append(measuring_step(name, "search", searching, sources))
 
     names = [step.name for step in searches]
     inputs: dict[str, Input] = {name: Output(name) for name in names}
@@ -133,24 +167,38 @@ def survey(context: Context) -> None:
 
 
 def search(context: Context) -> None:
-    args = SearchArguments.of(context)
+    """Kernels are timed in their model where that can be, and otherwise one by one."""
+    args, began = SearchArguments.of(context), time.monotonic()
     tuner = _Tuner(context, args)
     (path,) = context.input("task").iterdir()
     task = json.loads(path.read_bytes())
     kind: Any = GpuKernel if tuner.machine.cuda_arch else TunableKernel
-    kernel = kind.from_json(task["kernel"], tuner.machine)
-    (entry,) = tuner.latest([Entry(**task["entry"])])
-    limit = Effort(trials=args.trials, seconds=args.seconds)
-    found = KernelSearch(
-        kernel, entry, limit, task["footprint"], tuner.stopwatch, tuner.store, tuner.hardware
-    )
-    found.run()
+    kernels, experience = {}, Experience()
+    for each in task["kernels"]:
+        (entry,) = tuner.latest([Entry(**each["entry"])])
+        kernel = kind.from_json(each["kernel"], tuner.machine)
+        limit = Effort(**each["limit"])
+        kernels[entry.kernel] = Progress(kernel, entry, limit, tuner.store, tuner.hardware, experience)
+
+    def verify(tried: Choices) -> list[bool]:
+        return give_the_rules_results([(kernels[i].kernel, tried[i]) for i in tried], tuner.stopwatch)
+
+    if in_place := {i: progress for i, progress in kernels.items() if i in tuner.seconds_in_place}:
+        known = [*(Entry(**each) for each in task["recorded"]), *(each.entry for each in in_place.values())]
+        records = tuner.model.choices_of(known)
+        ModelSearch(tuner.model, in_place, records, verify, began).run()
+    for progress in (kernels[i] for i in kernels if i not in in_place):
+        KernelSearch(progress, task["footprint"], tuner.stopwatch).run()
+
     settled = Effort(trials=args.settled_trials, seconds=args.settled_seconds)
-    entry = found.entry.but(settled=entry.settled.most(settled))
-    tuner.store.add(tuner.hardware, entry)
-    tuner.write([entry])
-    reused = Count(int(not found.measured), when_cached=1)
-    SearchResults(trials=Count(found.measured), kernels_reused=reused).report(context)
+    entries = [p.entry.but(settled=p.entry.settled.most(settled)) for p in kernels.values()]
+    for entry in entries:
+        tuner.store.add(tuner.hardware, entry)
+    tuner.write(entries)
+    counts = [progress.measured for progress in kernels.values()]
+    SearchResults(trials=Count(sum(counts)), kernels_reused=Count(counts.count(0), len(counts))).report(
+        context
+    )
 
 
 def collect(context: Context) -> None:
@@ -163,7 +211,7 @@ def collect(context: Context) -> None:
         context.watch_records(NAMESPACE, record_key(tuner.hardware, entry.identity))
     entries = tuner.latest(entries)
     recorded = [entry for entry in entries if entry.record and entry.kernel not in args.obsolete]
-    kept, ratio = _worth_keeping(tuner, recorded, args.dims)
+    kept, ratio = _worth_keeping(tuner, recorded)
     tuner.write([entry if entry in kept else entry.but(record=None) for entry in entries])
     CollectResults(
         tuning_curves=_curves(tuner, entries), tuned_over_untuned=ratio, kernels_improved=len(kept)
@@ -196,6 +244,27 @@ def _footprint(graph: onnx.ModelProto) -> int:
 
 
 def _time_rules(tuner: _Tuner, kernels: list[TunableKernel], footprint: int) -> Iterator[Entry]:
+    began, in_place = time.monotonic(), tuner.seconds_in_place if kernels else {}
+    cost = rounded((time.monotonic() - began) / max(1, len(in_place)))
+    for kernel in (kernel for kernel in kernels if kernel.id in in_place):
+        entry = _first_entry(kernel, in_place[kernel.id], cost)
+        tuner.store.add(tuner.hardware, entry)
+        yield entry
+    yield from _time_alone(tuner, [kernel for kernel in kernels if kernel.id not in in_place], footprint)
+
+
+def _first_entry(kernel: TunableKernel, seconds: float, cost: float) -> Entry:
+    return Entry(
+        name=kernel.description,
+        kernel=kernel.id,
+        rule=kernel.rule_code(),
+        rule_seconds=rounded(seconds),
+        trial_seconds=cost,
+        spent=Effort(seconds=cost),
+    )
+
+
+def _time_alone(tuner: _Tuner, kernels: list[TunableKernel], footprint: int) -> Iterator[Entry]:
     for start in range(0, len(kernels), processor.cores()):
         batch, stopwatch = kernels[start : start + processor.cores()], tuner.stopwatch
         began = time.monotonic()
@@ -209,14 +278,7 @@ def _time_rules(tuner: _Tuner, kernels: list[TunableKernel], footprint: int) -> 
                 else stopwatch.race([library], workload, SCREENING_ROUNDS)
             )
             cost = rounded(building + time.monotonic() - began)
-            entry = Entry(
-                name=kernel.description,
-                kernel=kernel.id,
-                rule=kernel.rule_code(),
-                rule_seconds=0 if isinstance(runs, Failure) else rounded(min(runs[0].seconds)),
-                trial_seconds=cost,
-                spent=Effort(seconds=cost),
-            )
+            entry = _first_entry(kernel, 0 if isinstance(runs, Failure) else min(runs[0].seconds), cost)
             if isinstance(runs, Failure):
                 tuner.context.warn(
                     f"{entry.name} is not tuned, since it cannot be timed alone: {runs.reason}"
@@ -236,16 +298,16 @@ def _warn_of_stand_in(tuner: _Tuner) -> None:
         )
 
 
-def _worth_keeping(tuner: _Tuner, recorded: list[Entry], dims: Dims) -> tuple[Sequence[Entry], float | None]:
-    """The entries whose records to use, and the whole model's time with the best set over that without.
-
-    Kernels are timed one by one, and cannot show what they do to each other.
-    """
+def _worth_keeping(tuner: _Tuner, recorded: list[Entry]) -> tuple[Sequence[Entry], float | None]:
+    """The entries whose records to use, and the whole model's time with the best set over that without."""
     context = tuner.context
     if not recorded:
         return recorded, None
     try:
-        timed = best_records(tuner.graph, tuner.machine, dims, recorded, tuner.stopwatch)
+        if tuner.can_time_in_place:
+            timed = best_records_in_place(tuner.model, recorded)
+        else:
+            timed = best_records(tuner.graph, tuner.machine, tuner.dims, recorded, tuner.stopwatch)
     except MachineError as lack:
         # The records were imported or measured earlier, and using them needs no device.
         print(f"the whole model is not timed: {lack}")
@@ -259,8 +321,7 @@ def _worth_keeping(tuner: _Tuner, recorded: list[Entry], dims: Dims) -> tuple[Se
             f"the whole model is {ratio - 1:.1%} slower with its tuned records, so the rule's schedules "
             "are kept. If the machine was busy, remove the schedules and tune again."
         )
-        kept = []
-    return kept, rounded(ratio)
+    return kept if ratio < 1 else [], rounded(ratio)
 
 
 def _curves(tuner: _Tuner, entries: list[Entry]) -> dict[str, list[tuple[int, float]]]:

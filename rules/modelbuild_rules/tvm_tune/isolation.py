@@ -15,6 +15,9 @@ from modelbuild.api import MachineError
 
 T = TypeVar("T")
 
+#: Compiling or timing that takes longer than this has hung.
+LONGEST_SECONDS = 600
+
 
 @dataclass(frozen=True)
 class Failure:

@@ -1,6 +1,7 @@
-"""The search of one kernel. It starts from the rule's schedule and saves each trial as it is measured."""
+"""The search of one kernel alone, where it cannot be timed in its model: on a board or a GPU."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,12 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from modelbuild.runtime.api import processor
-from modelbuild_rules.shared.schedules.entries import Decisions, Effort, Entry, Hardware, Record, rounded
-from modelbuild_rules.tvm_tune.budget import covers
+from modelbuild_rules.shared.schedules.entries import Decisions
 from modelbuild_rules.tvm_tune.isolation import Failure
-from modelbuild_rules.tvm_tune.space import Space
+from modelbuild_rules.tvm_tune.progress import Progress
+from modelbuild_rules.tvm_tune.space import Point
 from modelbuild_rules.tvm_tune.stopwatch import Run, Stopwatch, Workload, required
-from modelbuild_rules.tvm_tune.store import Store, Trial
 
 if TYPE_CHECKING:
     from modelbuild_compiler.tunable import TunableKernel
@@ -26,31 +26,11 @@ _LARGEST_BATCH = 8
 
 
 class KernelSearch:
-    def __init__(
-        self,
-        kernel: "TunableKernel",
-        entry: Entry,
-        limit: Effort,
-        footprint: int,
-        stopwatch: Stopwatch,
-        store: Store,
-        hardware: Hardware,
-    ) -> None:
-        self.entry = entry
-        #: The trials of this run.
-        self.measured = 0
-        self._kernel, self._limit, self._stopwatch = kernel, limit, stopwatch
-        self._save = partial(store.add, hardware)
-        self._clock = time.monotonic()
-        self._reached = self._ratio
-        self._workload = Workload(*kernel.sample(0), footprint)
-        self._space = Space(kernel.decide)
-        if entry.record:
-            self._space.observe(entry.record.decisions, entry.record.ratio)
-        for trial in store.trials(hardware, entry.identity):
-            self._space.observe(trial.decisions, trial.ratio)
-
-        known = [self._space.rule.decisions, *([entry.record.decisions] if entry.record else [])]
+    def __init__(self, progress: Progress, footprint: int, stopwatch: Stopwatch) -> None:
+        self._progress, self._kernel, self._stopwatch = progress, progress.kernel, stopwatch
+        self._clock, entry = time.monotonic(), progress.entry
+        self._workload = Workload(*self._kernel.sample(0), footprint)
+        known = [progress.space.rule.decisions, *([entry.record.decisions] if entry.record else [])]
         self._decisions: dict[Path, Decisions] = {}
         rule, *recorded = self._build(known)
         self._rule: Path = required(rule, entry.name)
@@ -58,19 +38,16 @@ class KernelSearch:
 
     def run(self) -> None:
         """Measures batches of schedules until the limit is reached, or none is left."""
-        while batch := self._propose():
+        progress = self._progress
+        while batch := progress.space.propose(min(processor.cores(), _LARGEST_BATCH, progress.left)):
             built = self._build(batch)
             ratios = self._measure([library for library in built if isinstance(library, Path)])
-            self._learn(batch, [each if isinstance(each, Failure) else ratios[each] for each in built])
-
-    def _propose(self) -> list[Decisions]:
-        spent = self.entry.spent
-        if covers(spent, self._limit):
-            return []
-        size = min(processor.cores(), _LARGEST_BATCH)
-        return self._space.propose(
-            min(size, self._limit.trials - spent.trials) if self._limit.trials else size
-        )
+            elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
+            for decisions, each in zip(batch, built, strict=True):
+                progress.count(
+                    decisions, each if isinstance(each, Failure) else ratios[each], elapsed / len(batch)
+                )
+            progress.save()
 
     def _build(self, batch: list[Decisions]) -> list[Path | Failure]:
         built = self._stopwatch.build([partial(self._kernel.compile, decisions) for decisions in batch])
@@ -85,29 +62,9 @@ class KernelSearch:
         timed = {path: ratio for path, ratio in ratios.items() if not isinstance(ratio, Failure)}
         if timed:
             leader = min(timed, key=timed.__getitem__)
-            if timed[leader] < self._ratio * (1 - _MARGIN / 2):
+            if timed[leader] < self._progress.ratio * (1 - _MARGIN / 2):
                 ratios[leader] = self._confirm(leader)
         return ratios
-
-    def _learn(self, batch: list[Decisions], ratios: list[float | Failure]) -> None:
-        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
-        for decisions, result in zip(batch, ratios, strict=True):
-            ratio = None if isinstance(result, Failure) else rounded(result)
-            before = self.entry.spent
-            spent = Effort(trials=before.trials + 1, seconds=round(before.seconds + elapsed / len(batch), 3))
-            self.entry = self.entry.but(spent=spent)
-            if self.entry.record and self.entry.record.decisions == decisions:
-                self._reached = self._ratio
-            trial = Trial(number=spent.trials, decisions=decisions, ratio=ratio, best=self._reached)
-            self._save(self.entry, trial)
-            self._space.observe(decisions, ratio)
-            self.measured += 1
-            outcome = result.reason if isinstance(result, Failure) else f"{ratio} of the rule's time"
-            print(f"trial {spent.trials}: {decisions}: {outcome}", flush=True)
-
-    @property
-    def _ratio(self) -> float:
-        return self.entry.record.ratio if self.entry.record else 1.0
 
     def _screen(self, libraries: list[Path]) -> list[float | Failure]:
         runs = self._stopwatch.race([self._rule, *libraries], self._workload, SCREENING_ROUNDS)
@@ -116,7 +73,7 @@ class KernelSearch:
         if len(libraries) > 1:
             return [self._screen([library])[0] for library in libraries]
         # The schedule is to blame only if the rule still runs.
-        required(self._stopwatch.race([self._rule], self._workload, 1), self.entry.name)
+        required(self._stopwatch.race([self._rule], self._workload, 1), self._progress.entry.name)
         return [runs]
 
     def _confirm(self, library: Path) -> float | Failure:
@@ -128,12 +85,31 @@ class KernelSearch:
         rule, best, run = runs[0], runs[-2], runs[-1]
         ratio = _judged(run, rule)
         if not isinstance(ratio, Failure) and run.beats(rule, _MARGIN) and run.beats(best, _MARGIN / 2):
-            decisions = self._decisions[library]
-            # Stated through the record that it beat, it outranks that one however the rule timed today.
-            ratio = rounded(self._ratio * run.over(best))
-            record = Record(decisions=decisions, code=self._kernel.code(decisions), ratio=ratio)
-            self.entry, self._best = self.entry.but(record=record), library
+            self._progress.promote(self._decisions[library], run.over(best))
+            self._best, ratio = library, self._progress.ratio
         return ratio
+
+
+def give_the_rules_results(
+    tried: Sequence[tuple["TunableKernel", Decisions]], stopwatch: Stopwatch
+) -> list[bool]:
+    """For each kernel alone, on seeded values, which would show an error that a model's next layers hide."""
+    compilers = [
+        partial(kernel.compile, each)
+        for kernel, decisions in tried
+        for each in (Point.near(kernel.decide, {}).decisions, decisions)
+    ]
+    size = processor.cores()
+    built = [
+        path for n in range(0, len(compilers), size) for path in stopwatch.build(compilers[n : n + size])
+    ]
+    verdicts = []
+    for (kernel, _), rule, other in zip(tried, built[::2], built[1::2], strict=True):
+        runs = None
+        if isinstance(rule, Path) and isinstance(other, Path):
+            runs = stopwatch.race([rule, other], Workload(*kernel.sample(0)), 1)
+        verdicts.append(isinstance(runs, list) and not isinstance(_judged(runs[1], runs[0]), Failure))
+    return verdicts
 
 
 def _judged(run: Run, rule: Run) -> float | Failure:

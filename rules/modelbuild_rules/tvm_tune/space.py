@@ -1,7 +1,7 @@
 """A kernel's schedules, and a model of their speed that picks the next ones to measure."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +14,13 @@ Decide = Callable[[Choose], Decisions]
 
 # The model is a Gaussian process over the logarithm of a schedule's time over the rule's.
 _SPREAD = 0.15
-_NOISE = 0.03
+_NOISE = 0.04
 #: How many decisions apart two schedules are before one's time says little about the other's.
 _REACH = 3.0
 #: The rule is good, so each departure from it is expected to cost this much.
 _DEPARTURE = 0.03
+#: How far a departure's effect is expected to lie from that, for all kernels of one kind or of equal shapes.
+_BY_KIND, _BY_SHAPES = 0.04, 0.15
 #: How much worse than this a schedule is teaches nothing more about its neighbours.
 _HOPELESS = 0.4
 #: The model is fitted to this many trials, the best, and weighs this many candidates, the newest.
@@ -65,11 +67,46 @@ class Point:
                     yield Point.near(decide, {**self.departures, name: option})
 
 
+class Experience:
+    """What departures from the rule did for the other kernels of a model. One that helped is tried first."""
+
+    def __init__(self) -> None:
+        self._seen: dict[object, tuple[dict[object, float], float]] = {}
+
+    def note(self, space: "Space", point: Point, value: float) -> None:
+        self._seen[space, point.key] = _terms(space.name, point), value - _DEPARTURE * len(point.departures)
+
+    def expected(self, name: str, points: Sequence[Point]) -> np.ndarray:
+        """For a kernel of this name, by ridge regression on the latest trials that share a term with it."""
+        rows = [_terms(name, point) for point in points]
+        usual = _DEPARTURE * np.array([len(point.departures) for point in points])
+        own = {term for row in rows for term in row}
+        seen = [(row, gap) for row, gap in self._seen.values() if not own.isdisjoint(row)][-_MOST_FITTED:]
+        if not seen:
+            return usual
+        rows += [row for row, _ in seen]
+        columns = {term: n for n, term in enumerate(dict.fromkeys(term for row in rows for term in row))}
+        matrix = np.zeros((len(rows), len(columns)))
+        for line, row in zip(matrix, rows, strict=True):
+            line[[columns[term] for term in row]] = list(row.values())
+        wanted, known = matrix[: len(points)], matrix[len(points) :]
+        weights = np.linalg.solve(known @ known.T + _SPREAD**2 * np.eye(len(seen)), [gap for _, gap in seen])
+        return usual + wanted @ (known.T @ weights)
+
+
+def _terms(name: str, point: Point) -> dict[object, float]:
+    """A name is a kernel's kind and shapes. Kernels that share it differ only in what is fused into them."""
+    kind, terms = name.partition(" ")[0], dict[object, float]()
+    for answer in point.departures.items():
+        terms |= {(kind, answer[0]): _BY_KIND, (kind, answer): _BY_KIND, (name, *answer): _BY_SHAPES}
+    return terms
+
+
 class Space:
     """The candidates are the neighbours of the best schedules so far, so no space is too large."""
 
-    def __init__(self, decide: Decide) -> None:
-        self._decide = decide
+    def __init__(self, decide: Decide, name: str = "", experience: Experience | None = None) -> None:
+        self._decide, self.name, self._experience = decide, name, experience or Experience()
         self.rule = Point.near(decide, {})
         self._points = {self.rule.key: self.rule}
         self._seen = {self.rule.key: 0.0}
@@ -81,6 +118,16 @@ class Space:
         if point.decisions == decisions and point.departures:
             self._points[point.key] = point
             self._seen[point.key] = _HOPELESS if ratio is None else min(math.log(ratio), _HOPELESS)
+            self._experience.note(self, point, self._seen[point.key])
+
+    def most_promising(self, excluded: Collection[Decisions]) -> tuple[Decisions, float]:
+        """The measured schedule that is likeliest to be fastest, going by its like too, and its ratio."""
+        fitted = sorted(self._seen, key=self._seen.__getitem__)[:_MOST_FITTED]
+        points = [self._points[key] for key in fitted]
+        known = dict(enumerate(map(self._seen.__getitem__, fitted)))
+        mean, _ = _predict(points, known, self._experience.expected(self.name, points))
+        mean[[point.decisions in excluded for point in points]] = np.inf
+        return points[mean.argmin()].decisions, math.exp(mean.min())
 
     def propose(self, count: int) -> list[Decisions]:
         """Unmeasured schedules that could well be the fastest; fewer than `count` once they run out."""
@@ -94,8 +141,9 @@ class Space:
         candidates = [key for key in self._points if key not in self._seen][-_MOST_WEIGHED:]
         points = [self._points[key] for key in fitted + candidates]
         known = {index: self._seen[key] for index, key in enumerate(fitted)}
+        expected = self._experience.expected(self.name, points)
         for _ in range(min(count, len(candidates))):
-            mean, deviation = _predict(points, known)
+            mean, deviation = _predict(points, known, expected)
             hope = mean - deviation
             hope[list(known)] = np.inf
             # Taking the prediction as measured steers the rest of the batch elsewhere.
@@ -103,8 +151,10 @@ class Space:
         return [points[index].decisions for index in list(known)[len(fitted) :]]
 
 
-def _predict(points: list[Point], known: dict[int, float]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation at every point, given the values at some."""
+def _predict(
+    points: list[Point], known: dict[int, float], expected: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation at every point, given the values at some and a guess at all."""
     rows = list(known)
     distance = np.zeros((len(rows), len(points)))
     for name in sorted({name for point in points for name in point.decisions}):
@@ -114,6 +164,5 @@ def _predict(points: list[Point], known: dict[int, float]) -> tuple[np.ndarray, 
         distance += ((gap > 0) + np.minimum(gap, 1)) / 2
     across = _SPREAD**2 * np.exp(-distance / _REACH)
     weights = np.linalg.solve(across[:, rows] + _NOISE**2 * np.eye(len(rows)), across)
-    expected = _DEPARTURE * np.array([len(point.departures) for point in points])
     mean = expected + (np.array(list(known.values())) - expected[rows]) @ weights
     return mean, np.sqrt(np.maximum(_SPREAD**2 - (across * weights).sum(0), 0))

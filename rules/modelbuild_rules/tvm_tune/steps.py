@@ -14,13 +14,13 @@ from modelbuild_rules.shared.devices.needs import code_probes, equipment
 @dataclass(frozen=True, kw_only=True)
 class MeasuringArguments(Arguments):
     device: Device
+    dims: Dims
     #: The address of the device's board.
     rpc: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SurveyArguments(MeasuringArguments):
-    dims: Dims
     #: The whole model's budget. 0 sets no limit.
     trials: int
     seconds: float
@@ -28,17 +28,13 @@ class SurveyArguments(MeasuringArguments):
 
 @dataclass(frozen=True, kw_only=True)
 class SearchArguments(MeasuringArguments):
-    #: The totals at which this kernel's search stops. 0 sets no limit.
-    trials: int
-    seconds: float
-    #: The model's budget, of which the kernel has then had its share.
+    #: The model's budget, of which its kernels have then had their shares.
     settled_trials: int
     settled_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class CollectArguments(MeasuringArguments):
-    dims: Dims
     #: The names of the steps that search.
     searches: list[str]
     #: The ids of the kernels whose records no longer apply.

@@ -16,7 +16,7 @@ from modelbuild.runtime.api import Device, processor, without_torch
 from modelbuild_rules.shared.devices import board
 from modelbuild_rules.shared.toolchain import zig
 from modelbuild_rules.shared.toolchain.linking import link_for_tvm
-from modelbuild_rules.tvm_tune.isolation import Failure, isolated
+from modelbuild_rules.tvm_tune.isolation import LONGEST_SECONDS, Failure, isolated
 
 with without_torch():
     import tvm
@@ -27,7 +27,6 @@ _TURN_SECONDS = 0.003
 #: A turn is timed in pieces this long and counts as its fastest, since few pieces are interrupted.
 _PIECE_SECONDS = 0.0001
 _MOST_COPIES = 48
-_BUILD_SECONDS = _RACE_SECONDS = 600
 _POOLED_ALLOCATOR = 2
 _SHARE_THESE_CORES = -3
 
@@ -63,7 +62,7 @@ class Stopwatch:
         self._device, self._address, self._folder = device, address, folder
         self._built = 0
         if address is None:
-            isolated([partial(_require_local, device)], _RACE_SECONDS)
+            isolated([partial(_require_local, device)], LONGEST_SECONDS)
         self._rotation = folder / "rotate.so"
         headers = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
         source = Path(__file__).with_name("rotate.c")
@@ -79,11 +78,11 @@ class Stopwatch:
 
         first, self._built = self._built, self._built + len(compilers)
         jobs = [partial(job, c, self._folder / f"{n}.so") for n, c in enumerate(compilers, first)]
-        return isolated(jobs, _BUILD_SECONDS)
+        return isolated(jobs, LONGEST_SECONDS)
 
     def race(self, libraries: Sequence[Path], workload: Workload, rounds: int) -> list[Run] | Failure:
         """Runs the libraries in turns, in a fresh process."""
-        return isolated([partial(self._race, libraries, workload, rounds)], _RACE_SECONDS)[0]
+        return isolated([partial(self._race, libraries, workload, rounds)], LONGEST_SECONDS)[0]
 
     def _race(self, libraries: Sequence[Path], workload: Workload, rounds: int) -> list[Run]:
         with self._site() as site:

@@ -1,6 +1,5 @@
-"""Times a whole model with and without its records. Weights do not change its time, so it makes some up."""
+"""The last word on a set of records: the time of the whole model with them, over its time without."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,11 +10,13 @@ import onnx
 
 from modelbuild.runtime.api import without_torch
 from modelbuild_compiler.dims import Dims
-from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_rules.shared.schedules.entries import Entry
 from modelbuild_rules.shared.schedules.schedules_file import compiler_records
+from modelbuild_rules.tvm_tune.in_place import ModelInPlace
 from modelbuild_rules.tvm_tune.isolation import Failure
+from modelbuild_rules.tvm_tune.made_up import made_up_values
+from modelbuild_rules.tvm_tune.model_search import effect
 from modelbuild_rules.tvm_tune.stopwatch import Stopwatch, Workload
 
 with without_torch():
@@ -50,24 +51,48 @@ def best_records(
         if isinstance(built, Failure):
             return built
         libraries.append(built)
-    sizes = {name: dim if isinstance(dim, int) else dim.typical for name, dim in dims.items()}
-    inputs = []
-    for value in graph.graph.input:
-        kind = value.type.tensor_type
-        shape = [dim.dim_value or sizes[dim.dim_param] for dim in kind.shape.dim]
-        inputs.append(_harmless(shape, kind.elem_type, 1))
-    weights = filter(is_parameter, graph.graph.initializer)
-    parameters = [_harmless(list(t.dims), t.data_type, 1 / math.prod(t.dims[1:])) for t in weights]
+    inputs, weights = made_up_values(graph, dims)
     races = []
     for _ in range(_RACES):
-        runs = stopwatch.race(libraries, Workload(inputs, parameters), _ROUNDS)
+        runs = stopwatch.race(libraries, Workload(inputs, list(weights.values())), _ROUNDS)
         if isinstance(runs, Failure):
             return runs
         races.append([run.over(runs[0]) for run in runs[1:]])
     return min(zip(choices, np.max(races, 0).tolist(), strict=True), key=lambda pair: pair[1])
 
 
-def _harmless(shape: list[int], element: int, scale: float) -> np.ndarray:
-    """Zero is a valid index. Positive floats that sum to about one stay clear of the slow subnormal range."""
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
-    return np.full(shape, scale if dtype.kind == "f" else 0, dtype)
+def best_records_in_place(
+    model: ModelInPlace, recorded: Sequence[Entry]
+) -> tuple[Sequence[Entry], float] | Failure:
+    """The same, where each layer can be timed. The second choice leaves out the records that lose there.
+
+    They may have been found in another model, or among other neighbours.
+    """
+
+    def timed(entries: Sequence[Entry]) -> list[np.ndarray] | Failure:
+        variant, races = model.keep(model.choices_of(entries)), []
+        for _ in range(_RACES):
+            if isinstance(seconds := model.race([model.rule, variant], _ROUNDS), Failure):
+                return seconds
+            races.append(seconds)
+        return races
+
+    def worst(races: list[np.ndarray]) -> float:
+        return max(float(np.median(tuned.sum(1) / rule.sum(1))) for rule, tuned in races)
+
+    if isinstance(races := timed(recorded), Failure):
+        return races
+    choices, changed, together = (
+        [(recorded, worst(races))],
+        {e.kernel for e in recorded},
+        np.concatenate(races, 1),
+    )
+    effects = (effect(model.layers, together, entry.kernel, changed) for entry in recorded)
+    gaining = [
+        entry
+        for entry, (after, before) in zip(recorded, effects, strict=True)
+        if not all(before.seconds) or after.over(before) < 1
+    ]
+    if 0 < len(gaining) < len(recorded) and not isinstance(races := timed(gaining), Failure):
+        choices.append((gaining, worst(races)))
+    return min(choices, key=lambda pair: pair[1])

@@ -10,13 +10,16 @@ import pytest
 from modelbuild.api import MachineError, Records
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, Hardware
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
+from modelbuild_rules.tvm_tune.model_search import SCREENING_ROUNDS, ModelSearch
+from modelbuild_rules.tvm_tune.progress import Progress
 from modelbuild_rules.tvm_tune.search import KernelSearch, agrees
-from modelbuild_rules.tvm_tune.space import Space
+from modelbuild_rules.tvm_tune.space import Experience, Space
 from modelbuild_rules.tvm_tune.stopwatch import Run
 from modelbuild_rules.tvm_tune.store import NAMESPACE, Store
 
 HARDWARE = Hardware(name="board", triple="t", cpu="c", features=(), cores=2, cuda=None, tvm="0")
 ENTRY = Entry(name="kernel", kernel="k", rule="r", rule_seconds=1, trial_seconds=1)
+RULE = "2-4-1"
 
 
 class Kernel:
@@ -64,10 +67,47 @@ def store(tmp_path):
 
 
 def search(store, stopwatch, trials):
-    entry = store.entry(HARDWARE, ENTRY.identity) or ENTRY
-    found = KernelSearch(Kernel(), entry, Effort(trials=trials), 0, stopwatch, store, HARDWARE)
-    found.run()
+    found = progress(store, trials)
+    KernelSearch(found, 0, stopwatch).run()
     return found
+
+
+def progress(store, trials, name="k"):
+    entry = store.entry(HARDWARE, (name, "r")) or ENTRY.but(kernel=name)
+    return Progress(Kernel(), entry, Effort(trials=trials), store, HARDWARE)
+
+
+class Model:
+    """`speed(name, codes, rounds)` gives a layer's time, given each kernel's code, or 'crash'."""
+
+    layers = ("a", "b", "c", "a", "")
+
+    def __init__(self, speed):
+        self.speed, self.variants = speed, []
+
+    def keep(self, choices):
+        return {name: Kernel().code(choices[name]) if name in choices else RULE for name in "abc"}
+
+    def build(self, variants):
+        self.variants += variants
+        return list(map(self.keep, variants))
+
+    def race(self, variants, rounds):
+        times = [[self.speed(name, codes, rounds) for name in self.layers] for codes in variants]
+        if any("crash" in each for each in times):
+            return Failure("it crashed")
+        return np.repeat(np.array(times, float)[:, None], rounds, 1)
+
+    def search(self, store, trials, wrong=()):
+        kernels = {name: progress(store, trials, name) for name in "abc"}
+
+        def verify(tried):
+            return [(name, Kernel().code(tried[name])) not in wrong for name in tried]
+
+        ModelSearch(self, kernels, {}, verify, time.monotonic()).run()
+        stored = {name: store.entry(HARDWARE, (name, "r")) for name in kernels}
+        assert stored == {name: each.entry for name, each in kernels.items()}
+        return stored
 
 
 def test_each_schedule_is_proposed_once_beginning_beside_the_rule():
@@ -79,6 +119,16 @@ def test_each_schedule_is_proposed_once_beginning_beside_the_rule():
     assert len(proposed) == len(set(map(Kernel().code, proposed))) == (4 + 4 + 2) * 3 - 1
     assert space.rule.decisions not in proposed
     assert all(len(found.items() - space.rule.decisions.items()) == 1 for found in proposed[:2])
+
+
+def test_what_helped_other_kernels_is_tried_first():
+    experience = Experience()
+    for _ in range(3):
+        space = Space(Kernel().decide, "product 8x8", experience)
+        for decisions in space.propose(100):
+            space.observe(decisions, 0.8 if decisions["unroll"] == 2 else 1.0)
+    for name, is_alike in ("product 8x8", True), ("product 4x4", True), ("pool 8x8", False):
+        assert (Space(Kernel().decide, name, experience).propose(1)[0]["unroll"] == 2) == is_alike
 
 
 def test_gains_of_separate_decisions_are_combined_in_half_the_space(store):
@@ -119,6 +169,35 @@ def test_a_search_that_loses_its_board_keeps_its_trials_and_resumes(store):
     assert not {Kernel().compile(Kernel().decide(lambda n, o, d, b=b: b[n])) for b in before} & set(
         stopwatch.built
     )
+
+
+def test_in_a_model_a_kernel_is_charged_with_what_it_does_to_the_next(store):
+    def speed(name, codes, rounds):
+        """Alone, `b` is fastest with 8 rows. That costs `c` more, and 6 rows spare it something."""
+        if name == "b":
+            return {"2-8-1": 0.7, "2-6-1": 1.05, RULE: 1}.get(codes["b"], 1.5)
+        return 1 + {"2-8-1": 0.5, "2-6-1": -0.25}.get(codes["b"], 0) * (name == "c")
+
+    entries = Model(speed).search(store, 100)
+    assert (entries["b"].record.code, entries["b"].record.ratio) == ("2-6-1", pytest.approx(0.8))
+    assert entries["a"].record is entries["c"].record is None
+    assert [entry.spent.trials for entry in entries.values()] == [29] * 3
+
+
+def test_in_a_model_neither_luck_nor_a_crash_nor_a_wrong_result_makes_a_record(store):
+    def speed(name, codes, rounds):
+        lucky = 0.5 if rounds == SCREENING_ROUNDS else 1
+        return {"2-6-1": 0.1, "2-8-1": "crash", "1-4-1": lucky, "4-4-1": 0.99}.get(codes.get(name), 1)
+
+    entries = Model(speed).search(store, 100, wrong=[(name, "2-6-1") for name in "abc"])
+    assert [entry.record for entry in entries.values()] == [None] * 3
+
+
+def test_kernels_that_are_not_neighbours_share_a_variant(store):
+    model = Model(lambda name, codes, rounds: 1)
+    model.layers = ("a", "b", "c")
+    assert [entry.spent.trials for entry in model.search(store, 5).values()] == [5] * 3
+    assert sorted("".join(sorted(variant)) for variant in model.variants) == ["ac"] * 5 + ["b"] * 5
 
 
 def test_results_agree_only_up_to_rounding():

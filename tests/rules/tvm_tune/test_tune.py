@@ -14,7 +14,10 @@ from modelbuild_compiler.tunable import tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
 from modelbuild_rules.shared.schedules.entries import Entry, Record
 from modelbuild_rules.shared.schedules.schedules_file import hardware_of, to_text
-from modelbuild_rules.tvm_tune.space import Space
+from modelbuild_rules.tvm_tune.search import give_the_rules_results
+from modelbuild_rules.tvm_tune.space import Point, Space
+from modelbuild_rules.tvm_tune.stopwatch import Stopwatch
+from rules.support import Net
 from rules.tvm_tune.models import lay_out, two_layers
 
 KERNELS = 2
@@ -58,6 +61,16 @@ def with_a_record(first):
     entry["record"] = unbeatable(kernels[entry["kernel"]])
     other["record"] = None
     return document
+
+
+def test_another_algorithm_is_found_to_give_the_rules_results(tmp_path):
+    net, device = Net(x=[1, 16, 6, 6]), platform("host")
+    net.conv("y", "x", 16, 16)
+    kernels = tunable_kernels(split_model(net.model("y")).graph, machine_for(device), {})
+    (kernel,) = (each for each in kernels if each.description.startswith("contraction"))
+    direct, winograd = (Point.near(kernel.decide, {"winograd": tile}).decisions for tile in (0, 2))
+    assert direct == Point.near(kernel.decide, {}).decisions != winograd
+    assert give_the_rules_results([(kernel, winograd)], Stopwatch(device, None, tmp_path)) == [True]
 
 
 def test_the_budget_is_spent_once(first):

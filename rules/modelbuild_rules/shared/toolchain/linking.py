@@ -52,6 +52,19 @@ def link_for_tvm(code: Any, device: Device, output: Path) -> None:
             link_shared(objects, code.symbol, interfaces, device, Path(scratch), output.absolute())
 
 
+def link_extension(
+    code: "LibraryCode", earlier: Sequence[Path], device: Device, folder: Path
+) -> tuple[Path, list[Path]]:
+    """Links code whose plan extends others with their kernels. Gives the library, and all the kernels."""
+    interfaces = Interfaces(
+        required_bits(device.architecture, device.instruction_sets), more=code.more_functions
+    )
+    _compile(code, interfaces, device, folder)
+    library, kernels = folder.absolute() / device.target.library, [*earlier, folder.absolute() / KERNELS_FILE]
+    link_shared([_OBJECTS[0], *map(str, kernels)], code.symbol, interfaces, device, folder, library)
+    return library, kernels
+
+
 def link_shared(
     objects: Sequence[str], symbol: str, interfaces: Interfaces, device: Device, scratch: Path, output: Path
 ) -> None:

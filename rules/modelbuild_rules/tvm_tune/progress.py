@@ -1,0 +1,83 @@
+"""How far the search of one kernel has come: what it has spent, learnt and found."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+from modelbuild_rules.shared.schedules.entries import Decisions, Effort, Entry, Hardware, Record, rounded
+from modelbuild_rules.tvm_tune.budget import covers
+from modelbuild_rules.tvm_tune.isolation import Failure
+from modelbuild_rules.tvm_tune.space import Experience, Space
+from modelbuild_rules.tvm_tune.store import Store, Trial
+
+if TYPE_CHECKING:
+    from modelbuild_compiler.tunable import TunableKernel
+
+
+class Progress:
+    def __init__(
+        self,
+        kernel: "TunableKernel",
+        entry: Entry,
+        limit: Effort,
+        store: Store,
+        hardware: Hardware,
+        experience: Experience | None = None,
+    ) -> None:
+        self.kernel, self.entry, self._limit = kernel, entry, limit
+        #: The trials of this run.
+        self.measured = 0
+        self._store = partial(store.add, hardware)
+        self._unsaved: list[tuple[Effort, Decisions, float | None]] = []
+        self._reached = self.ratio
+        self.space = Space(kernel.decide, entry.name, experience)
+        for trial in store.trials(hardware, entry.identity):
+            self.space.observe(trial.decisions, trial.ratio)
+        if entry.record:
+            self.space.observe(entry.record.decisions, entry.record.ratio)
+
+    @property
+    def ratio(self) -> float:
+        """The record's time over the rule's."""
+        return self.entry.record.ratio if self.entry.record else 1.0
+
+    @property
+    def left(self) -> int:
+        """About how many trials its limit still allows."""
+        spent, limit = self.entry.spent, self._limit
+        if covers(spent, limit):
+            return 0
+        each = max(spent.seconds / spent.trials if spent.trials else self.entry.trial_seconds, 0.001)
+        by_time = [math.ceil((limit.seconds - spent.seconds) / each)] * bool(limit.seconds)
+        return min(by_time + [limit.trials - spent.trials] * bool(limit.trials))
+
+    def count(self, decisions: Decisions, result: float | Failure, seconds: float) -> None:
+        """Notes a trial, given its time over the rule's and how long it took."""
+        ratio = None if isinstance(result, Failure) else rounded(result)
+        self.spend(seconds, trials=1)
+        self.space.observe(decisions, ratio)
+        self._unsaved.append((self.entry.spent, decisions, ratio))
+        self.measured += 1
+        outcome = result.reason if isinstance(result, Failure) else f"{ratio} of the rule's time"
+        print(f"{self.entry.name}, trial {self.entry.spent.trials}: {decisions}: {outcome}", flush=True)
+
+    def spend(self, seconds: float, trials: int = 0) -> None:
+        before = self.entry.spent
+        spent = Effort(trials=before.trials + trials, seconds=round(before.seconds + seconds, 3))
+        self.entry = self.entry.but(spent=spent)
+
+    def promote(self, decisions: Decisions, over_record: float) -> None:
+        """Stated through the record that it beat, a new one outranks that however the rule timed today."""
+        ratio = rounded(self.ratio * over_record)
+        self.entry = self.entry.but(
+            record=Record(decisions=decisions, code=self.kernel.code(decisions), ratio=ratio)
+        )
+
+    def save(self) -> None:
+        for spent, decisions, ratio in self._unsaved:
+            if self.entry.record and self.entry.record.decisions == decisions:
+                self._reached = self.ratio
+            trial = Trial(number=spent.trials, decisions=decisions, ratio=ratio, best=self._reached)
+            self._store(self.entry, trial)
+        self._unsaved.clear()
+        self._store(self.entry)
