@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
 from modelbuild_compiler.lowering.module import lower
 from modelbuild_compiler.schedule.context import Chooser, answering, by_rule, work
-from modelbuild_compiler.schedule.rules import append_scheduled
+from modelbuild_compiler.schedule.rules import append_scheduled, schedule_program
 from modelbuild_compiler.sizes import typical, varies
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
@@ -163,6 +164,18 @@ def kernels_of(program: Program, machine: Machine) -> list[TunableKernel]:
         TunableKernel(kernel, machine, calls)
         for kernel, calls in Counter(k.anonymous() for k in dynamic).items()
     ]
+
+
+def rule_in_model(program: Program, machine: Machine) -> dict[str, dict[str, int]]:
+    """The rule's decisions by kernel id. In a model it may spare room that a kernel alone would take."""
+    found: dict[str, dict[str, int]] = {}
+
+    def note(kernel: str, name: str, options: tuple[int, ...], default: int) -> int:
+        return found.setdefault(kernel, {}).setdefault(name, default)
+
+    choosers = {each.kernel: partial(note, each.id) for each in kernels_of(program, machine)}
+    schedule_program(program, processor_of(machine), choosers)
+    return found
 
 
 def tunable_kernels(graph: onnx.ModelProto, machine: Machine, dims: Dims) -> list[Any]:

@@ -26,7 +26,7 @@ from modelbuild_rules.tvm_tune.model_search import ModelSearch
 from modelbuild_rules.tvm_tune.obsolete import IN_THE_WAY, predecessors
 from modelbuild_rules.tvm_tune.progress import Progress
 from modelbuild_rules.tvm_tune.search import SCREENING_ROUNDS, KernelSearch, give_the_rules_results
-from modelbuild_rules.tvm_tune.space import Experience, Point
+from modelbuild_rules.tvm_tune.space import Experience, Point, Space, starting_from
 from modelbuild_rules.tvm_tune.steps import (
     CollectArguments,
     CollectResults,
@@ -177,8 +177,12 @@ def search(context: Context) -> None:
     for each in task["kernels"]:
         (entry,) = tuner.latest([Entry(**each["entry"])])
         kernel = kind.from_json(each["kernel"], tuner.machine)
-        limit = Effort(**each["limit"])
-        kernels[entry.kernel] = Progress(kernel, entry, limit, tuner.store, tuner.hardware, experience)
+        rule = tuner.model.rule_decisions[entry.kernel] if entry.kernel in tuner.seconds_in_place else {}
+        limit, space = (
+            Effort(**each["limit"]),
+            Space(starting_from(kernel.decide, rule), entry.name, experience),
+        )
+        kernels[entry.kernel] = Progress(kernel, entry, limit, tuner.store, tuner.hardware, space)
 
     def verify(tried: Choices) -> list[bool]:
         return give_the_rules_results([(kernels[i].kernel, tried[i]) for i in tried], tuner.stopwatch)

@@ -30,7 +30,7 @@ with without_torch():
     from modelbuild_compiler.ir.kernel import Kernel
     from modelbuild_compiler.profiling.layers import layers_of
     from modelbuild_compiler.profiling.timed import TimedCode
-    from modelbuild_compiler.tunable import kernels_of
+    from modelbuild_compiler.tunable import kernels_of, rule_in_model
     from modelbuild_rules.shared.devices.resolve import machine_for
 
 #: The schedules that are not the rule's, by the ids of their kernels.
@@ -62,6 +62,7 @@ class ModelInPlace:
         self.layers = [kernel_id(kernel) if isinstance(kernel, Kernel) else "" for kernel in kernels]
         assert self._code.plan.program.unscheduled
         self._kernels = {k.id: k for k in kernels_of(self._code.plan.program.unscheduled, machine)}
+        self.rule_decisions = rule_in_model(self._code.plan.program.unscheduled, machine)
         self._objects: list[Path] = []
         self.rule = self._keep(self._code)
         self._inputs, values = made_up_values(graph, dims)

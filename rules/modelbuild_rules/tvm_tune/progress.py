@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from modelbuild_rules.shared.schedules.entries import Decisions, Effort, Entry, Hardware, Record, rounded
 from modelbuild_rules.tvm_tune.budget import covers
 from modelbuild_rules.tvm_tune.isolation import Failure
-from modelbuild_rules.tvm_tune.space import Experience, Space
+from modelbuild_rules.tvm_tune.space import Space
 from modelbuild_rules.tvm_tune.store import Store, Trial
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Progress:
         limit: Effort,
         store: Store,
         hardware: Hardware,
-        experience: Experience | None = None,
+        space: Space | None = None,
     ) -> None:
         self.kernel, self.entry, self._limit = kernel, entry, limit
         #: The trials of this run.
@@ -30,7 +30,7 @@ class Progress:
         self._store = partial(store.add, hardware)
         self._unsaved: list[tuple[Effort, Decisions, float | None]] = []
         self._reached = self.ratio
-        self.space = Space(kernel.decide, entry.name, experience)
+        self.space = space or Space(kernel.decide)
         for trial in store.trials(hardware, entry.identity):
             self.space.observe(trial.decisions, trial.ratio)
         if entry.record:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -65,6 +66,16 @@ class Point:
             for option in options:
                 if option != self.decisions[name]:
                     yield Point.near(decide, {**self.departures, name: option})
+
+
+def starting_from(decide: Decide, start: Decisions) -> Decide:
+    """The same questions, of which this schedule is taken for the rule's."""
+    moved = Point.near(decide, start).departures
+
+    def ask(choose: Choose, name: str, options: tuple[int, ...], default: int) -> int:
+        return choose(name, options, moved[name] if moved.get(name) in options else default)
+
+    return lambda choose: decide(partial(ask, choose))
 
 
 class Experience:

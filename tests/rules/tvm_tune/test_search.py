@@ -13,7 +13,7 @@ from modelbuild_rules.tvm_tune.isolation import Failure, isolated
 from modelbuild_rules.tvm_tune.model_search import SCREENING_ROUNDS, ModelSearch
 from modelbuild_rules.tvm_tune.progress import Progress
 from modelbuild_rules.tvm_tune.search import KernelSearch, agrees
-from modelbuild_rules.tvm_tune.space import Experience, Space
+from modelbuild_rules.tvm_tune.space import Experience, Space, starting_from
 from modelbuild_rules.tvm_tune.stopwatch import Run
 from modelbuild_rules.tvm_tune.store import NAMESPACE, Store
 
@@ -119,6 +119,12 @@ def test_each_schedule_is_proposed_once_beginning_beside_the_rule():
     assert len(proposed) == len(set(map(Kernel().code, proposed))) == (4 + 4 + 2) * 3 - 1
     assert space.rule.decisions not in proposed
     assert all(len(found.items() - space.rule.decisions.items()) == 1 for found in proposed[:2])
+
+
+def test_where_a_model_overrules_the_rule_the_rules_own_schedule_is_a_candidate():
+    space = Space(starting_from(Kernel().decide, {"vectors": 4, "rows": 4, "unroll": 1}))
+    assert Kernel().code(space.rule.decisions) == "4-4-1"
+    assert RULE in map(Kernel().code, space.propose(100))
 
 
 def test_what_helped_other_kernels_is_tried_first():
