@@ -183,7 +183,10 @@ class _Tile:
                     self._prefetch(origin, tap * depth + k, *share, steps)
 
             sums.add(tap, by_element.Operands(rows, weights, prefetch))
-        return sums.values()
+        # ARM narrows two registers into one, so results of 8 and 16 bits are finished a row at a time.
+        is_narrow = self.kernel.out.itemsize < 4 and vectors > 1 and not varies(self.kernel.out.shape[-1])
+        lanes = list(range(vectors * step.lanes))
+        return [[tirx.Shuffle(row, lanes)] if is_narrow else row for row in sums.values()]
 
     def _origin(self) -> Expr:
         """The offset of the panel."""

@@ -26,6 +26,7 @@ from modelbuild_compiler.codegen.writer import (
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Stencil, Window
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.schedule.stencil import multiplies_bytes, stencil_lanes
 from modelbuild_compiler.sizes import varies
 from modelbuild_compiler.target.processor import Processor
 
@@ -35,10 +36,10 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts
     assert isinstance(kernel.core, Stencil)
     *outer, width, channels = kernel.out.shape
     window = kernel.core.windows[-1]
-    lanes = min(processor.lanes, channels)
+    lanes = min(stencil_lanes(kernel, processor), channels)
     share = ceil_div(channels, lanes) // parts
     if varies(width, window.size, window.before):
-        _write_ranged(writer, kernel, tile, parts, lanes, parallel)
+        _write_ranged(writer, kernel, processor, tile, parts, lanes, parallel)
         return
     starts = [min(start, width - tile) for start in range(0, width, tile)]
 
@@ -49,10 +50,12 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts
             with writer.when(within(number - numbers[0], len(numbers))), writer.loop(share) as step:
                 channel = (part * share + step) * lanes
                 channel = writer.let(least(channel, channels - lanes) if channels % lanes else channel)
-                _write_tile(writer, kernel, [*row, first, channel], tile, lanes, inside)
+                _write_tile(writer, kernel, processor, [*row, first, channel], tile, lanes, inside)
 
 
-def _write_ranged(writer: Writer, kernel: Kernel, tile: int, parts: int, lanes: int, parallel: int) -> None:
+def _write_ranged(
+    writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts: int, lanes: int, parallel: int
+) -> None:
     """Where the edges lie is not known, so tiles that touch one share code that tests each column."""
     assert isinstance(kernel.core, Stencil)
     (*outer, width, channels), window = kernel.out.shape, kernel.core.windows[-1]
@@ -68,7 +71,7 @@ def _write_ranged(writer: Writer, kernel: Kernel, tile: int, parts: int, lanes: 
         ]:
             with writer.when(applies), writer.loop(share) as step:
                 channel = writer.let(least((part * share + step) * lanes, channels - lanes))
-                _write_tile(writer, kernel, [*row, first, channel], tile, lanes, columns, tested)
+                _write_tile(writer, kernel, processor, [*row, first, channel], tile, lanes, columns, tested)
 
 
 def _inside(window: Window, start: int, tile: int) -> range:
@@ -80,6 +83,7 @@ def _inside(window: Window, start: int, tile: int) -> range:
 def _write_tile(
     writer: Writer,
     kernel: Kernel,
+    processor: Processor,
     corner: list[Expr],
     tile: int,
     lanes: int,
@@ -91,12 +95,13 @@ def _write_tile(
     image, *row, first, channel = corner
     data, weights, zero_point = (*kernel.inputs, None, None)[:3]
     assert data is not None
-    dtype = next(term.dtype for term in kernel.formula if term.op == "core")
+    wanted = next(term.dtype for term in kernel.formula if term.op == "core")
+    held, dtype = ("int16", "int32") if multiplies_bytes(kernel, processor) else (wanted, wanted)
     combine = OPERATIONS[kernel.core.combine]
 
     def read(view: View, position: list[Expr]) -> Expr:
         value = writer.load(view.buffer, view.offset + dot(position, view.strides), lanes, view.strides[-1])
-        return cast(spread(value, lanes), dtype)
+        return cast(spread(value, lanes), held)
 
     shift = None if zero_point is None else writer.let(read(zero_point, [0]))
     totals = [writer.variable(identity(kernel.core.combine, dtype, lanes)) for _ in range(tile)]
@@ -120,7 +125,8 @@ def _write_tile(
                     value = read(data, [image, *source, place, channel])
                     value = writer.let(value if shift is None else value - shift)
                     for total, tap in uses:
-                        total.set(combine(value * factors[tap] if factors else value, total.value))
+                        term = cast(value, dtype) * cast(factors[tap], dtype) if factors else value
+                        total.set(combine(term, total.value))
 
     for result, total in enumerate(totals):
         position = [image, *row, first + result, channel]
@@ -129,4 +135,4 @@ def _write_tile(
             return view.offset + dot(position, view.strides), view.strides[-1]
 
         with writer.when(within(first + result, kernel.out.shape[-2])) if tested else nullcontext():
-            finish(writer, kernel, locate, lanes, total.value)
+            finish(writer, kernel, locate, lanes, cast(total.value, wanted))

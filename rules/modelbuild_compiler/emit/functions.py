@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import IRModule, ir, s_tir, tirx
 from tvm.target import Target
 
+from modelbuild_compiler.codegen.arm_bounds import with_arm_bounds
 from modelbuild_compiler.codegen.extents import with_sizes
 from modelbuild_compiler.codegen.function import write_function
 from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
@@ -69,6 +70,8 @@ def plain_loops(function: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
 
 def generate(functions: Mapping[str, tirx.PrimFunc], target: Target) -> tvm.runtime.Module:
     """For functions that are in their final form."""
+    if target.attrs.get("mtriple", "").startswith("aarch64"):
+        functions = {name: with_arm_bounds(function) for name, function in functions.items()}
     module = IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
     module = IRModule(
         {name: tvm_ffi.structural_map(f, (tirx.LT, _signed)) for name, f in module.functions_items()}

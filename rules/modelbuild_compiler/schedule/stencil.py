@@ -7,6 +7,20 @@ from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
 from modelbuild_compiler.sizes import typical
+from modelbuild_compiler.target.processor import Processor
+
+
+def multiplies_bytes(kernel: Kernel, processor: Processor) -> bool:
+    """64-bit ARM multiplies widened bytes into integer sums in fewer steps than it makes floats of them."""
+    sizes = [view.itemsize for view in kernel.inputs[:2]]
+    return processor.by_element and sizes == [1, 1]
+
+
+def stencil_lanes(kernel: Kernel, processor: Processor) -> int:
+    if multiplies_bytes(kernel, processor):
+        return 2 * processor.lanes
+    is_bytes = len(kernel.inputs) == 1 and kernel.inputs[0].itemsize == kernel.out.itemsize == 1
+    return processor.vector_bytes if processor.by_element and is_bytes else processor.lanes
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
@@ -16,7 +30,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     longest = min(width, 8 if cost(kernel.formula) < 16 else 4)
     tile = min(range(1, longest + 1), key=lambda n: ceil_div(width, n) * (n + 2))
     tile = scheduling.choose("tile", range(min(2, width), min(width, processor.registers // 2) + 1), tile)
-    vectors = ceil_div(channels, processor.lanes)
+    vectors = ceil_div(channels, stencil_lanes(kernel, processor))
     options = divisors(vectors, 16)
     tasks = prod(outer) * ceil_div(width, tile)
     parts = next((n for n in options if tasks * n >= 8 * processor.cores), options[-1])

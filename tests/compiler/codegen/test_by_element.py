@@ -46,6 +46,23 @@ def test_integer_tiles_are_exact(tmp_path, device):
     graph.verify(tmp_path, device)
 
 
+def test_bytes_stay_integers_in_windows_and_clamps_keep_a_nan(tmp_path):
+    graph = Graph()
+    for channels in (5, 21):
+        x, weights = (
+            graph.input(1, channels, 6, 11, dtype="uint8"),
+            graph.weight(channels, 1, 3, 3, dtype="int8"),
+        )
+        zero = graph.parameter(np.uint8(250))
+        graph.check(graph.op("ConvInteger", x, weights, zero, group=channels, pads=[1] * 4))
+        graph.check(graph.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
+    values = graph.given(np.float32([np.nan, -np.inf, np.inf, 0.5, 7] * 4))
+    graph.check(graph.op("Clip", values, np.float32(0), np.float32(6)))
+    graph.verify(tmp_path, "raspberry-pi-5")
+    used = set(graph.assembly("raspberry-pi-5").split())
+    assert {"smlal", "umax", "fmax", "fmin"} <= used and not {"fmla", "fcmgt"} & used
+
+
 def test_a_depth_that_varies_is_read_to_its_end(tmp_path):
     graph = RangedGraph(rows=(1, 20, 8), depth=(1, 19, 8))
     graph.check(graph.op("MatMul", graph.input("rows", "depth"), graph.input("depth", 24)))
