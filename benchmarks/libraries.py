@@ -90,7 +90,7 @@ def targets(name: str, device: str, seconds: int) -> dict[str, dict[str, Any]]:
         found["checkpoint"] = {"rule": "checkpoint", **MINILM}
         found["weights"]["drop"] = ["pooler"]
         onnx["config"] = ":checkpoint"
-    return found
+    return found | {"half": onnx | {"precision": "fp16"}}
 
 
 def samples(model: OnnxModel) -> dict[str, np.ndarray]:
