@@ -122,13 +122,13 @@ class Workspace:
         return json.loads(self._python("-P", "-m", "modelbuild", "build", "--json", label))["targets"]
 
     def bench(self, name: str, target: str) -> dict[str, Any]:
-        """The library's figures, with the peers' latencies, and its `ratio` over the faster."""
+        """The library's figures, with the peers' latencies, and its `ratio` over the faster that can run it."""
         flags = ["--json", "--no-pytorch", "--profile", "--threads", "2", "--input", f"{name}.npz"]
         figures = json.loads(self._python("-P", "-m", "modelbuild", "bench", f"//{name}:{target}", *flags))
-        own, *peers = (figures["runtimes"][each] for each in ("modelbuild", "onnxruntime", "openvino"))
+        own, *peers = (figures["runtimes"].get(each) for each in ("modelbuild", "onnxruntime", "openvino"))
         return own | {
-            "peers_ms": [peer["latency_ms"] for peer in peers],
-            "ratio": own["ratio"] / min(peer["ratio"] for peer in peers),
+            "peers_ms": [peer and peer["latency_ms"] for peer in peers],
+            "ratio": own["ratio"] / min(peer["ratio"] for peer in peers if peer),
             "share_of_peak": figures["profile"]["share_of_peak"],
         }
 
