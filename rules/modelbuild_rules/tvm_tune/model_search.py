@@ -63,19 +63,25 @@ class ModelSearch:
         """The kernels with the most trials to go have the first pick of the places in each variant."""
         left = {i: progress.left for i, progress in self._kernels.items() if i not in self._exhausted}
         places: list[set[str]] = [set() for _ in range(min(processor.cores(), _LARGEST_BATCH))]
-        for taken in places:
+        for place in places:
             for i in sorted(left, key=lambda i: -left[i]):
-                if left[i] and not any((i, other) in self._neighbours for other in taken):
-                    taken.add(i)
+                if left[i] and not any((i, other) in self._neighbours for other in place):
+                    place.add(i)
                     left[i] -= 1
         batch: list[dict[str, Decisions]] = [{} for _ in places]
         for i in left:
-            if own := [variant for variant, taken in zip(batch, places, strict=True) if i in taken]:
-                proposed = self._kernels[i].space.propose(len(own))
-                self._exhausted.update([i] * (len(proposed) < len(own)))
+            if own := [variant for variant, place in zip(batch, places, strict=True) if i in place]:
+                taken = [variant[twin] for variant in batch for twin in self._twins(i) if twin in variant]
+                proposed = self._kernels[i].space.propose(len(own), taken)
+                self._exhausted.update([i] * (not proposed))
                 for variant, decisions in zip(own, proposed, strict=False):
                     variant[i] = decisions
         return list(filter(None, batch)) or (self._propose() if any(places) else [])
+
+    def _twins(self, kernel: str) -> list[str]:
+        """Kernels of the same kind and shapes differ only in what is fused into them, and so share trials."""
+        name = self._kernels[kernel].entry.name
+        return [i for i, other in self._kernels.items() if other.entry.name == name and i != kernel]
 
     def _screen(self, batch: Sequence["Choices"]) -> None:
         built = self._model.build([{**self._records, **tried} for tried in batch])
@@ -91,6 +97,8 @@ class ModelSearch:
                     continue
                 ratio = Run.over(*effect(self._model.layers, seconds, i, tried))
                 progress.count(decisions, ratio * progress.ratio, each)
+                for twin in self._twins(i):
+                    self._kernels[twin].space.borrow(decisions, ratio * progress.ratio)
 
     def _race(self, variants: Sequence["Variant"]) -> list[np.ndarray | Failure]:
         """For each, the seconds of the best so far and its own."""

@@ -20,8 +20,8 @@ _NOISE = 0.04
 _REACH = 3.0
 #: The rule is good, so each departure from it is expected to cost this much.
 _DEPARTURE = 0.03
-#: How far a departure's effect is expected to lie from that, for all kernels of one kind or of equal shapes.
-_BY_KIND, _BY_SHAPES = 0.04, 0.15
+#: How far a departure's effect is expected to lie from that, for all kernels of one kind.
+_BY_KIND = 0.04
 #: How much worse than this a schedule is teaches nothing more about its neighbours.
 _HOPELESS = 0.4
 #: The model is fitted to this many trials, the best, and weighs this many candidates, the newest.
@@ -106,10 +106,10 @@ class Experience:
 
 
 def _terms(name: str, point: Point) -> dict[object, float]:
-    """A name is a kernel's kind and shapes. Kernels that share it differ only in what is fused into them."""
+    """A name is a kernel's kind, and then its shapes."""
     kind, terms = name.partition(" ")[0], dict[object, float]()
     for answer in point.departures.items():
-        terms |= {(kind, answer[0]): _BY_KIND, (kind, answer): _BY_KIND, (name, *answer): _BY_SHAPES}
+        terms |= {(kind, answer[0]): _BY_KIND, (kind, answer): _BY_KIND}
     return terms
 
 
@@ -131,6 +131,12 @@ class Space:
             self._seen[point.key] = _HOPELESS if ratio is None else min(math.log(ratio), _HOPELESS)
             self._experience.note(self, point, self._seen[point.key])
 
+    def borrow(self, decisions: Decisions, ratio: float) -> None:
+        """Takes a trial of a kernel of the same shapes for its own, unless it has one."""
+        point = Point.near(self._decide, decisions)
+        if point.decisions == decisions and point.key not in self._seen:
+            self._points[point.key], self._seen[point.key] = point, min(math.log(ratio), _HOPELESS)
+
     def most_promising(self, excluded: Collection[Decisions]) -> tuple[Decisions, float]:
         """The measured schedule that is likeliest to be fastest, going by its like too, and its ratio."""
         fitted = sorted(self._seen, key=self._seen.__getitem__)[:_MOST_FITTED]
@@ -140,8 +146,11 @@ class Space:
         mean[[point.decisions in excluded for point in points]] = np.inf
         return points[mean.argmin()].decisions, math.exp(mean.min())
 
-    def propose(self, count: int) -> list[Decisions]:
-        """Unmeasured schedules that could well be the fastest; fewer than `count` once they run out."""
+    def propose(self, count: int, taken: Collection[Decisions] = ()) -> list[Decisions]:
+        """Unmeasured schedules that could well be the fastest; fewer than `count` once they run out.
+
+        Those that are `taken` are about to be measured anyway.
+        """
         ranked = sorted(self._seen, key=self._seen.__getitem__)
         for rank, key in enumerate(key for key in ranked if key not in self._explored):
             if rank >= count and len(self._points) - len(self._seen) >= count:
@@ -150,6 +159,7 @@ class Space:
             self._points |= {point.key: point for point in self._points[key].neighbours(self._decide)}
         fitted = ranked[:_MOST_FITTED]
         candidates = [key for key in self._points if key not in self._seen][-_MOST_WEIGHED:]
+        candidates = [key for key in candidates if self._points[key].decisions not in taken] or candidates
         points = [self._points[key] for key in fitted + candidates]
         known = {index: self._seen[key] for index, key in enumerate(fitted)}
         expected = self._experience.expected(self.name, points)

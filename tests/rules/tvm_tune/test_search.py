@@ -72,8 +72,8 @@ def search(store, stopwatch, trials):
     return found
 
 
-def progress(store, trials, name="k"):
-    entry = store.entry(HARDWARE, (name, "r")) or ENTRY.but(kernel=name)
+def progress(store, trials, name="k", shapes=None):
+    entry = store.entry(HARDWARE, (name, "r")) or ENTRY.but(kernel=name, name=shapes or name)
     return Progress(Kernel(), entry, Effort(trials=trials), store, HARDWARE)
 
 
@@ -98,8 +98,8 @@ class Model:
             return Failure("it crashed")
         return np.repeat(np.array(times, float)[:, None], rounds, 1)
 
-    def search(self, store, trials, wrong=()):
-        kernels = {name: progress(store, trials, name) for name in "abc"}
+    def search(self, store, trials, wrong=(), shapes=None):
+        kernels = {name: progress(store, trials, name, shapes) for name in "abc"}
 
         def verify(tried):
             return [(name, Kernel().code(tried[name])) not in wrong for name in tried]
@@ -204,6 +204,13 @@ def test_kernels_that_are_not_neighbours_share_a_variant(store):
     model.layers = ("a", "b", "c")
     assert [entry.spent.trials for entry in model.search(store, 5).values()] == [5] * 3
     assert sorted("".join(sorted(variant)) for variant in model.variants) == ["ac"] * 5 + ["b"] * 5
+
+
+def test_kernels_of_equal_shapes_share_their_trials(store):
+    model = Model(lambda name, codes, rounds: 0.8 if codes.get(name) == "4-2-4" else 1)
+    entries = model.search(store, 100, shapes="8x8").values()
+    assert [entry.record.code for entry in entries] == ["4-2-4"] * 3
+    assert 29 <= sum(entry.spent.trials for entry in entries) < 2 * 29
 
 
 def test_results_agree_only_up_to_rounding():
