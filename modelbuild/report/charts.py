@@ -123,7 +123,7 @@ def bars(rows: Sequence[tuple[str, float, float, str]]) -> str:
         y, length, note = 18 * line, max(width * seconds / longest, 1), f"{share:.0%} {caption}"
         parts += [
             _text(0, y + 12, short),
-            _text(left - 8, y + 12, f"{seconds * 1000:.3f} ms", "end"),
+            _text(left - 8, y + 12, f"{seconds * 1000:.{3 if longest >= 1e-4 else 5}f} ms", "end"),
             _box(left, y + 1, length, 14, "rest", name),
             _box(left, y + 1, length * min(share, 1), 14, "filled", name),
             _text(left + length + 6, y + 12, note, "faint"),

@@ -18,9 +18,10 @@ def profile_table(profile: Profile) -> str:
     sums = [(f"{len(layers)} × {kind}", layers, "") for kind, layers in slowest_first]
     sums.append((f"all {len(profile.layers)}", profile.layers, ""))
     width = max(len(name) for name, _, _ in [*rows, *sums, ("layer", [], "")])
+    digits = 3 if profile.ms >= 1 else 5
     lines = [f"{'layer':<{width}}{'ms':>10}{'time':>8}{'peak':>6}  of      kernel"]
     for block in (rows, sums):
-        lines += [f"{name:<{width}}{_cells(layers)}  {rest}".rstrip() for name, layers, rest in block]
+        lines += [f"{name:<{width}}{_cells(layers, digits)}  {rest}".rstrip() for name, layers, rest in block]
         lines.append("")
     return "\n".join([*lines, _peaks(profile)])
 
@@ -33,10 +34,10 @@ def profile_bars(profile: Profile) -> list[tuple[str, float, float, str]]:
     ]
 
 
-def _cells(layers: Sequence[LayerFigures]) -> str:
+def _cells(layers: Sequence[LayerFigures], digits: int) -> str:
     ms, share = sum(layer.ms for layer in layers), sum(layer.share_of_time for layer in layers)
     at_peak = sum(layer.ms * layer.share_of_peak for layer in layers)
-    return f"{ms:>10,.3f}{share:>8.1%}{at_peak / (ms or 1):>6.0%}"
+    return f"{ms:>10,.{digits}f}{share:>8.1%}{at_peak / (ms or 1):>6.0%}"
 
 
 def _shortened(name: str) -> str:
