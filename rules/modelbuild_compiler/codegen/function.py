@@ -51,6 +51,7 @@ _WRITE: dict[type, Callable[..., None]] = {
 def write_function(kernel: Kernel, processor: Processor) -> tirx.PrimFunc:
     """The TIR of a scheduled kernel. It takes the buffers that it reads, then the one that it writes."""
     decisions = dict(kernel.schedule)
+    processor = processor.broadcasting() if decisions.pop("broadcasts", 0) else processor
     by_size = decisions.get("parallel") == BY_SIZE
     writer = Writer(kernel.reads + kernel.writes, spare_work(kernel, processor) if by_size else None)
     if kernel.out.size:

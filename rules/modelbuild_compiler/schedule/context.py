@@ -7,6 +7,7 @@ from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.identity import stored_decision
 from modelbuild_compiler.ir.kernel import Attention, Contraction, Kernel, Recurrence, Stencil
 from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.schedule.records import BY_ELEMENT
 from modelbuild_compiler.sizes import Extent, bounds, typical
 from modelbuild_compiler.target.processor import PORTABLE, Processor
 
@@ -42,6 +43,12 @@ class Scheduling:
     def choose(self, name: str, options: Iterable[int], default: int) -> int:
         offered = tuple(sorted({*options, default}))
         return self.chooser(stored_decision(name), offered, default) if len(offered) > 1 else default
+
+    def by_element(self, matters: bool) -> tuple[Processor, dict[str, int]]:
+        """The processor to schedule for, and what a schedule needs to be written for the same."""
+        if matters and not self.choose(BY_ELEMENT, (0, 1), 1):
+            return self.processor.broadcasting(), {"broadcasts": 1}
+        return self.processor, {}
 
     def parallel(self, kernel: Kernel) -> int:
         """Whether to use more than one thread. Only near the threshold is that worth measuring."""

@@ -23,8 +23,9 @@ _MANY_TILES = 16
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     assert isinstance(kernel.core, Contraction)
     data, weights, *padding = kernel.inputs
-    processor = scheduling.processor
     reduction_lanes = _reduction_lanes(kernel, scheduling)
+    step = dot_for(data.dtype, weights.dtype, scheduling.processor, reduction_lanes)
+    processor, style = scheduling.by_element(step.by_element and data.dtype != "float16")
     step = dot_for(data.dtype, weights.dtype, processor, reduction_lanes)
     all_rows, steps = prod(kernel.out.shape[kernel.core.batch : -1]), typical(kernel.steps)
     # Where sizes vary, a tile serves the larger ones too.
@@ -88,6 +89,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         unroll=unroll,
         inline=inline,
         parallel=parallel,
+        **style,
     )
 
 

@@ -9,6 +9,8 @@ OTHER_SCHEDULE = "this compiler no longer generates the schedule that was measur
 NO_KERNEL = (
     "there is no such kernel here. The model, `dims` or the compiler changed, or it is another model's"
 )
+#: A decision for ARM that records of version 0.1.0 lack. With 0, kernels get the code that those measured.
+BY_ELEMENT = "by_element"
 _MOST_NAMED = 5
 
 
@@ -40,11 +42,14 @@ class Tunable(Protocol):
 
 def still_generates(kernel: Tunable, decisions: Mapping[str, int], code: str | None) -> bool:
     """Whether these are still the kernel's decisions, and lead to the code that was measured."""
+    return _replayed(kernel, decisions) == decisions and kernel.code(decisions) == code
 
+
+def _replayed(kernel: Tunable, decisions: Mapping[str, int]) -> dict[str, int]:
     def answer(name: str, options: tuple[int, ...], default: int) -> int:
         return decisions[name] if decisions.get(name) in options else default
 
-    return kernel.decide(answer) == decisions and kernel.code(decisions) == code
+    return kernel.decide(answer)
 
 
 def applicable(
@@ -55,20 +60,41 @@ def applicable(
     Nothing is said of a record whose kernel has since been tuned under today's rule.
     """
     known = {kernel.id: kernel for kernel in kernels}
-    chosen, obsolete = {}, []
+    chosen, obsolete, dated = {}, [], 0
     for identifier, found in results.items():
         kernel = known.get(identifier)
         rule = kernel.rule_code() if kernel else None
         current = next((result for result in found if result.rule == rule), None)
-        if kernel is None or current is None:
+        if kernel and current and current.decisions is None:
+            continue
+        if kernel and current and still_generates(kernel, current.decisions or {}, current.code):
+            chosen[identifier] = current.decisions or {}
+        elif kernel and (earlier := _before_by_element(kernel, found)) is not None:
+            chosen[identifier], dated = earlier, dated + 1
+        elif current:
+            obsolete.append((current.name, f"{OTHER_SCHEDULE}. Tune again"))
+        else:
             reason = f"{OTHER_RULE}. Tune again" if kernel else NO_KERNEL
             obsolete += [(result.name, reason) for result in found if result.decisions is not None]
-        elif current.decisions is not None:
-            if still_generates(kernel, current.decisions, current.code):
-                chosen[identifier] = current.decisions
-            else:
-                obsolete.append((current.name, f"{OTHER_SCHEDULE}. Tune again"))
-    return chosen, obsolete_warnings(obsolete)
+    advice = (
+        f"tuning records for {dated} of the kernels predate the faster inner loops for ARM, and keep the "
+        "code that they measured. Tune again, or leave `schedules` out."
+    )
+    return chosen, obsolete_warnings(obsolete) + [advice] * bool(dated)
+
+
+def _before_by_element(kernel: Tunable, found: Sequence[TuningResult]) -> Mapping[str, int] | None:
+    """The decisions of a record from before there was that one, if they still lead to its code."""
+    for result in found:
+        if result.decisions is None or BY_ELEMENT in result.decisions:
+            continue
+        then = [_replayed(kernel, {**given, BY_ELEMENT: 0}) for given in ({}, result.decisions)]
+        if any(BY_ELEMENT in each for each in then) and [*map(kernel.code, then)] == [
+            result.rule,
+            result.code,
+        ]:
+            return then[1]
+    return None
 
 
 def obsolete_warnings(obsolete: Sequence[tuple[str, str]]) -> list[str]:

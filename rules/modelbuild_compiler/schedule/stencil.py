@@ -25,7 +25,8 @@ def stencil_lanes(kernel: Kernel, processor: Processor) -> int:
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     *outer, width, channels = (max(1, typical(extent)) for extent in kernel.out.shape)
-    processor = scheduling.processor
+    is_wider = stencil_lanes(kernel, scheduling.processor) != scheduling.processor.lanes
+    processor, style = scheduling.by_element(is_wider)
     # Each result of a tile has its own copy of the formula.
     longest = min(width, 8 if cost(kernel.formula) < 16 else 4)
     tile = min(range(1, longest + 1), key=lambda n: ceil_div(width, n) * (n + 2))
@@ -35,4 +36,4 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     tasks = prod(outer) * ceil_div(width, tile)
     parts = next((n for n in options if tasks * n >= 8 * processor.cores), options[-1])
     parts = scheduling.choose("parts", options[:4], parts)
-    return scheduled(kernel, tile=tile, parts=parts, parallel=scheduling.parallel(kernel))
+    return scheduled(kernel, tile=tile, parts=parts, parallel=scheduling.parallel(kernel), **style)

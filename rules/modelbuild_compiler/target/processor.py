@@ -33,6 +33,11 @@ class Processor:
         """Of 32 bits."""
         return self.vector_bytes // 4
 
+    def broadcasting(self) -> "Processor":
+        """The same, for kernels that load each step's data by itself."""
+        dot = "sdot" if self.integer_dot == "smmla" else self.integer_dot
+        return replace(self, integer_dot=dot, by_element=False)
+
 
 #: Its code needs no instruction of any one processor.
 PORTABLE = Processor(16, 16, 1, "smlal", 192 << 10)

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from compiler.graphs import Graph
+from compiler.graphs import Graph, platform
 from compiler.ranged import RangedGraph
+from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.schedule.records import BY_ELEMENT, TuningResult
+from modelbuild_compiler.tunable import tunable_kernels
+from modelbuild_rules.shared.devices.resolve import machine_for
 
 #: Rows, depth and columns: an odd row, and depths that leave every remainder of a load.
 SHAPES = [(1, 72, 40), (7, 31, 21), (13, 132, 50)]
@@ -61,6 +65,16 @@ def test_bytes_stay_integers_in_windows_and_clamps_keep_a_nan(tmp_path):
     graph.verify(tmp_path, "raspberry-pi-5")
     used = set(graph.assembly("raspberry-pi-5").split())
     assert {"smlal", "umax", "fmax", "fmin"} <= used and not {"fmla", "fcmgt"} & used
+
+
+def test_a_record_from_before_these_loops_still_applies_and_is_exact(tmp_path):
+    graph, records = products("int8", SHAPES[1:]), {}
+    for kernel in tunable_kernels(split_model(graph.model()).graph, machine_for(platform("graviton3")), {}):
+        decisions = kernel.decide(lambda name, options, default: 0 if name == BY_ELEMENT else default)
+        code, _ = kernel.code(decisions), decisions.pop(BY_ELEMENT, None)
+        records[kernel.id] = [TuningResult(kernel.description, code, code, decisions)]
+    manifest, (warning,) = graph.verify(tmp_path, "graviton3", schedules=records)
+    assert manifest.kernels_tuned == manifest.kernels and "for 2 of the kernels predate" in warning
 
 
 def test_a_depth_that_varies_is_read_to_its_end(tmp_path):

@@ -14,6 +14,7 @@ from compiler.graphs import Graph
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.ir.identity import FORMS, from_json, to_json
 from modelbuild_compiler.ir.kernel import Core
+from modelbuild_compiler.schedule.records import BY_ELEMENT, TuningResult, applicable
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.tunable import tunable_kernels
 
@@ -46,12 +47,13 @@ def common_kernels():
 def identities(kernels, released):
     found = {}
     for kernel in kernels:
-        recorded = released[kernel.id]["decisions"]
+        recorded = released[kernel.id]["decisions"] | {BY_ELEMENT: 0}
         decisions = kernel.decide(lambda name, options, default, recorded=recorded: recorded[name])
+        by_rule = kernel.decide(lambda name, options, default: 0 if name == BY_ELEMENT else default)
         found[kernel.id] = {
             "name": kernel.description,
-            "rule": kernel.rule_code(),
-            "decisions": decisions,
+            "rule": kernel.code(by_rule),
+            "decisions": {name: answer for name, answer in decisions.items() if name != BY_ELEMENT},
             "code": kernel.code(decisions),
         }
     return found
@@ -63,6 +65,13 @@ def test_ids_decisions_and_digests_are_the_released_ones(name):
     released = json.loads(Path(__file__).with_name("identities.json").read_text())[name]
     assert identities(kernels, released) == released
     assert [from_json(to_json(each.kernel)) for each in kernels] == [each.kernel for each in kernels]
+    chosen, warnings = applicable(
+        kernels, {key: [TuningResult(**record)] for key, record in released.items()}
+    )
+    assert {k.id: k.code(chosen[k.id]) for k in kernels} == {
+        key: each["code"] for key, each in released.items()
+    }
+    assert ["predate" in warning for warning in warnings] == [True] * (name == "cortex-a76")
 
 
 def test_all_that_tells_kernels_apart_is_in_their_ids():
