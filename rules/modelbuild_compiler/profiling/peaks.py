@@ -76,7 +76,7 @@ class Peaks:
         ]
         cores, start = sorted(os.sched_getaffinity(0)), threading.Barrier(self._threads)
 
-        def take_part(thread: int, passes: int) -> tuple[float, float]:
+        def take_part(thread: int) -> tuple[float, float]:
             # A thread that has just woken often shares a core with another for milliseconds.
             os.sched_setaffinity(0, np.array_split(cores, self._threads)[thread].tolist() or cores)
             given = tvm.runtime.tensor(np.array([passes], "int64"))
@@ -85,17 +85,21 @@ class Peaks:
             function(given, *arrays[thread])
             return began, time.perf_counter()
 
+        passes = _passes_for(lambda n: function(tvm.runtime.tensor(np.array([n], "int64")), *arrays[0]))
         with ThreadPoolExecutor(self._threads) as pool:
+            spans = (list(pool.map(take_part, range(self._threads))) for _ in range(_CALLS))
+            return self._threads * passes / float(min(map(np.ptp, spans)))
 
-            def seconds(passes: int) -> float:
-                spans = list(pool.map(partial(take_part, passes=passes), range(self._threads)))
-                return float(np.ptp(spans))
 
-            passes = 1
-            while (taken := min(seconds(passes), seconds(passes))) < _SECONDS / 8:
-                passes *= 8
-            passes = max(1, round(passes * _SECONDS / taken))
-            return self._threads * passes / min(seconds(passes) for _ in range(_CALLS))
+def _passes_for(run: Callable[[int], object]) -> int:
+    """As many as fill a call. It goes by the thread's own time, which a busy machine does not lengthen."""
+    run(passes := 1)
+    while True:
+        began = time.thread_time()
+        run(passes)
+        if (taken := time.thread_time() - began) >= _SECONDS / 8:
+            return max(1, round(passes * _SECONDS / taken))
+        passes *= 8
 
 
 def _multiply(

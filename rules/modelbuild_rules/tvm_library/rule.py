@@ -61,7 +61,7 @@ class TvmLibrary(PythonRule):
         MetricBars(
             "profile",
             "Profile of",
-            "Each layer's time in `bench --profile`. Blue is what it would take at this machine's peak.",
+            "Each layer's time in the last bench --profile. Blue is its time at this machine's peak.",
         ),
     )
 
