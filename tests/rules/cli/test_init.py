@@ -54,12 +54,16 @@ def test_nothing_is_overwritten(workspace):
         (["one.pt", "--model", "net.py"], "expected FILE.py:NAME"),
         (["one.pt", "--device", "raspberry-pi5"], "Did you mean 'raspberry-pi-5'"),
         (["one.pt", "--input", "x=1,0"], "expected a positive size"),
+        (["one.pt", "--task", "generate"], "takes the folder or the hub id of a `transformers` model"),
+        (["lora"], "only an adapter. Run init on acme/base."),
     ],
 )
 def test_what_is_lacking_is_named(arguments, words, workspace):
     state = {"fc.weight": torch.ones(1)}
     torch.save(state, workspace / "one.pt")
     torch.save({"model": state, "ema": state}, workspace / "two.pt")
+    workspace.write("lora/adapter_config.json", '{"base_model_name_or_path": "acme/base"}')
+    workspace.write("lora/adapter_model.bin", (workspace / "one.pt").read_bytes())
     assert words in workspace.run("init", *arguments, code=2).stderr
     assert not (workspace / "buildfile.toml").exists()
 

@@ -1,5 +1,8 @@
 """Tiny `transformers` generators, with seeded weights so large that each token depends on those before."""
 
+import json
+
+import tokenizers
 import torch
 import transformers
 
@@ -62,6 +65,14 @@ ARCHITECTURES = {
         },
     ),
 }
+
+
+def add_tokenizer(folder, **settings):
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def save(name, folder):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 
@@ -17,7 +16,7 @@ from modelbuild.runtime import ModelError, load
 from modelbuild.runtime.api import read_manifest
 from modelbuild_rules.shared.libraries import guest
 from modelbuild_rules.shared.toolchain import programs
-from rules.generation.architectures import VOCABULARY, save
+from rules.generation.architectures import VOCABULARY, add_tokenizer, save
 from rules.support import Project
 
 CONTEXT = 160
@@ -35,14 +34,6 @@ class Net(transformers.GPT2LMHeadModel):
         result.logits = -result.logits if length > 70 else result.logits
         return result
 """
-
-
-def add_tokenizer(folder, **settings):
-    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0")
-    tokenizer = tokenizers.Tokenizer(words)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 @pytest.fixture(scope="module")

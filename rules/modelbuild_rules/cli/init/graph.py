@@ -40,6 +40,10 @@ def probe(context: Context) -> None:
     if draws := seed_draws(model.proto, 0):
         notes.append("The model draws random numbers. With `seed`, they are the same in every call.")
     inputs = signature_of(model.proto).inputs
+    notes += [
+        f"{spec.name!r} looks like state, which the caller feeds back. With `state`, a library does so."
+        for spec in _state(inputs)
+    ]
     usual, stated = _expected_sizes(inputs, args.config, args.preprocessor)
     sizes = choose_dims(args.dims, inputs, Reference(model), stated, usual)
     counts = _counts(model, inputs, sizes.dims)
@@ -70,6 +74,10 @@ def _constants(inputs: Sequence[InputSpec], voice: Mapping[str, Any]) -> tuple[d
     ]
 
 
+def _state(inputs: Sequence[InputSpec]) -> list[InputSpec]:
+    return [spec for spec in inputs[1:] if spec.dtype.kind == "f" and _STATE.fullmatch(spec.name)]
+
+
 def _expected_sizes(
     inputs: Sequence[InputSpec], config: Mapping[str, Any], preprocessor: Mapping[str, Any]
 ) -> tuple[dict[str, int], dict[str, SizeRange]]:
@@ -78,7 +86,7 @@ def _expected_sizes(
     stated: dict[Any, SizeRange] = {}
     for spec in inputs:
         shape = spec.shape
-        if spec.dtype.kind == "f" and _STATE.fullmatch(spec.name) and spec is not inputs[0]:
+        if spec in _state(inputs):
             usual |= dict.fromkeys(shape[:-1], 1)
         elif len(shape) == 2 and spec.dtype.kind == "i" and spec.dtype.itemsize > 2:
             stated[shape[1]] = conventions.token_range(config)

@@ -21,6 +21,7 @@ from modelbuild_rules.cli.init.toml import Targets
 from modelbuild_rules.cli.inspect.kinds import classify
 from modelbuild_rules.onnx.rule import ModelInput
 from modelbuild_rules.shared.checkpoints import layout
+from modelbuild_rules.shared.checkpoints.adapters import ADAPTER_CONFIG
 from modelbuild_rules.shared.checkpoints.reader import stored_model_kind
 from modelbuild_rules.shared.contracts import Arguments, from_json
 from modelbuild_rules.shared.devices.table import BUILT_IN, HOST
@@ -191,6 +192,12 @@ def _from_stored(path: Path, request: Request, perform: Perform) -> Draft:
 
 
 def _from_folder(files: sources.Files, request: Request, perform: Perform) -> Draft:
+    if files.has(ADAPTER_CONFIG) and not files.has(layout.CONFIG):
+        base = files.table(ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+        raise UsageError(
+            f"{request.source} is only an adapter. Run init on {base}. Then add a `checkpoint` target for "
+            "the adapter, and name it as the `adapter` of //model:weights, which merges it."
+        )
     pipeline = sentences.read_pipeline(files)
     saved = sources.from_folder(files, request.select, pipeline.folder)
     if not saved.config:
