@@ -122,7 +122,7 @@ class Workspace:
         return json.loads(self._python("-P", "-m", "modelbuild", "build", "--json", label))["targets"]
 
     def bench(self, name: str, target: str) -> dict[str, Any]:
-        """The library's figures, with the peers' latencies, and its `ratio` over the faster that can run it."""
+        """The library's figures, the peers' latencies, and its `ratio` over the faster that can run it."""
         flags = ["--json", "--no-pytorch", "--profile", "--threads", "2", "--input", f"{name}.npz"]
         figures = json.loads(self._python("-P", "-m", "modelbuild", "bench", f"//{name}:{target}", *flags))
         own, *peers = (figures["runtimes"].get(each) for each in ("modelbuild", "onnxruntime", "openvino"))
