@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         find_triple,
         linux_on,
     )
-    from modelbuild.runtime.virtual_machine import initialization
+    from modelbuild.runtime.virtual_machine import enable_cuda, initialization
 
 __all__ = [
     "ARM_LINUX",
@@ -51,6 +51,7 @@ __all__ = [
     "Manifest",
     "Tensor",
     "Triple",
+    "enable_cuda",
     "find_triple",
     "gpu",
     "initialization",

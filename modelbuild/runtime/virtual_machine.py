@@ -55,15 +55,22 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _enable_cuda() -> None:
+def enable_cuda() -> None:
     """Importing TVM loads its CUDA runtime, which calls back into Python to compile a library's source."""
     with without_torch():
         from tvm.support import nvcc
         from tvm.target import Target
 
     def to_cubin(source: str) -> bytearray:
+        # These undo the rest of TVM's fast math, and find CCCL's headers in pip's wheels too.
+        options = [
+            "--ftz=false",
+            "--prec-div=true",
+            "--prec-sqrt=true",
+            f"-I{nvcc.find_cuda_path()}/include/cccl",
+        ]
         with Target({"kind": "cuda", "arch": gpu.architecture()}):
-            return nvcc.compile_cuda(source, "cubin", gpu.architecture(), compiler=gpu.compiler())
+            return nvcc.compile_cuda(source, "cubin", gpu.architecture(), options, compiler=gpu.compiler())
 
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", to_cubin, override=True)
 
@@ -82,7 +89,7 @@ class VirtualMachine:
             raise ModelError(f"{library} needs apache-tvm {manifest.tvm}, but {_TVM.version} is installed")
         on_gpu = bool(manifest.device.cuda)
         if on_gpu:
-            _enable_cuda()
+            enable_cuda()
         self._manifest, self._threads = manifest, threads
         self._device = tvm_ffi.device("cuda" if on_gpu else "cpu")
         with unseen_path(library) as alias:

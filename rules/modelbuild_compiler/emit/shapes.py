@@ -1,6 +1,8 @@
 """Writes the C that knows a library's sizes: the ranges of its dimensions, and the shapes that follow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.sizes import Extent, Factor, Size, Symbol, symbols_of, upper, varies
@@ -17,7 +19,7 @@ def shapes_source(plan: Plan) -> Iterator[str]:
     yield "static void mb_shapes(const int64_t *sizes, int counted, int64_t *extents) {"
     yield "  (void)sizes, (void)counted, (void)extents;"
     for position, extent in enumerate(extents):
-        text = _expression(extent, plan.symbols)
+        text = expression(extent, lambda symbol: f"sizes[{plan.symbols.index(symbol)}]")
         if not all(symbol.declared for symbol in symbols_of(extent)):
             text = f"counted ? {text} : {upper(extent)}"
         yield f"  extents[{position}] = {text};"
@@ -28,13 +30,14 @@ def _dimension(extent: Extent, symbols: Sequence[Symbol]) -> int:
     return symbols.index(symbols_of(extent)[0]) if varies(extent) else -1
 
 
-def _expression(extent: Extent | Factor, symbols: Sequence[Symbol]) -> str:
+def expression(extent: Extent | Factor, size_of: Callable[[Symbol], str]) -> str:
+    """In 64 bits, as C and CUDA both read it."""
     if isinstance(extent, Symbol):
-        return f"(sizes[{symbols.index(extent)}] / {extent.multiple_of})"
+        return f"({size_of(extent)} / {extent.multiple_of})"
     if isinstance(extent, Size):
-        terms = ([f"INT64_C({n})", *(_expression(f, symbols) for f in fs)] for fs, n in extent.terms)
+        terms = ([f"{n}LL", *(expression(f, size_of) for f in fs)] for fs, n in extent.terms)
         return f"({' + '.join(' * '.join(term) for term in terms)})"
-    if isinstance(extent, int):
-        return f"INT64_C({extent})"
+    if isinstance(extent, int | np.integer):
+        return f"{extent}LL"
     function = {"//": "mb_quotient", "min": "mb_smaller", "max": "mb_larger"}[extent.op]
-    return f"{function}({_expression(extent.left, symbols)}, {_expression(extent.right, symbols)})"
+    return f"{function}({expression(extent.left, size_of)}, {expression(extent.right, size_of)})"

@@ -16,6 +16,7 @@ from modelbuild_compiler.gpu import nvrtc
 from modelbuild_compiler.gpu.halves import narrow
 from modelbuild_compiler.gpu.kernels.contraction import with_packed_weights
 from modelbuild_compiler.gpu.merging import merge
+from modelbuild_compiler.gpu.nests import ONE_THREAD, SLOW_ITERATIONS
 from modelbuild_compiler.gpu.plan import GpuPlan
 from modelbuild_compiler.ir.kernel import Contraction, GroupedProduct, Kernel, Selection, Sorting
 from modelbuild_compiler.ir.program import Program
@@ -29,8 +30,6 @@ from modelbuild_compiler.target.processor import PORTABLE, Processor
 #: What the lowering takes a GPU's thread for: it loads 16 bytes at once, and multiplies signed bytes.
 _THREAD = Processor(16, 255, 1, "sdot", 0, converts_halves=True)
 _CUBIN_FILE, _PTX_FILE = "kernels.cubin", "kernels.ptx"
-#: One thread takes about a millisecond over this many iterations.
-_SLOW_ITERATIONS = 10_000
 _ORDERING, _PRODUCTS = (Selection, Sorting), (Contraction, GroupedProduct)
 
 
@@ -104,16 +103,16 @@ def compile_library(
 
 def _warnings(plan: GpuPlan, binary: nvrtc.Binary) -> Iterator[str]:
     for name in sorted(
-        {kernel.name for kernel in plan.serial if iterations(kernel.function) >= _SLOW_ITERATIONS}
+        {kernel.name for kernel in plan.serial if iterations(kernel.function) >= SLOW_ITERATIONS}
     ):
-        yield f"{name} has no CUDA schedule, and one thread of the GPU runs its loops."
+        yield f"{name} {ONE_THREAD}"
     kernels = [
         step for step in plan.program.kernels if isinstance(step, Kernel) and not step.out.buffer.static
     ]
     for length in sorted(
         {typical(k.inputs[0].shape[k.out.rank - 1]) for k in kernels if isinstance(k.core, _ORDERING)}
     ):
-        if length >= _SLOW_ITERATIONS:
+        if length >= SLOW_ITERATIONS:
             yield f"ordering {length:,} elements may be slow on a GPU, which may compare every pair."
     if any(isinstance(k.core, _PRODUCTS) and k.inputs[0].dtype == "int8" for k in kernels):
         yield "products of integers do not use tensor cores. On a GPU, fp16 is likely to be faster."

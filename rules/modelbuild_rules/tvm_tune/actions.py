@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from modelbuild.api import Context, Inherited, Input, MachineError, Output
+from modelbuild.api import ActionError, Context, Inherited, Input, MachineError, Output
 from modelbuild.runtime.api import processor, without_torch
 from modelbuild_compiler.frontend.parameters import is_parameter
 from modelbuild_compiler.schedule.records import obsolete_warnings, still_generates
@@ -61,6 +61,8 @@ class _Tuner:
         self.machine = machine_for(self.device)
         self.hardware = schedules_file.hardware_of(self.device)
         self.store = Store(context.records(NAMESPACE))
+        #: Why kernels could not be timed.
+        self.failures: list[str] = []
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
@@ -117,6 +119,9 @@ def survey(context: Context) -> None:
     stored = {k.id: tuner.store.entry(tuner.hardware, (k.id, k.rule_code())) for k in kernels}
     timed = {e.kernel: e for e in _time_rules(tuner, [k for k in kernels if not stored[k.id]], footprint)}
     entries = [stored[kernel.id] or timed[kernel.id] for kernel in kernels]
+    if timed and not any(entry.rule_seconds for entry in entries):
+        reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(tuner.failures))
+        raise ActionError(f"no kernel could be timed on '{tuner.device.name}', so nothing is tuned:{reasons}")
     obsolete = _obsolete(tuner, kernels, entries, list(timed.values()))
     claims = [
         Claim(entry, kernel.calls, 0 if kernel.id in obsolete else _rule(kernel).alternatives)
@@ -284,6 +289,7 @@ def _time_alone(tuner: _Tuner, kernels: list[TunableKernel], footprint: int) -> 
             cost = rounded(building + time.monotonic() - began)
             entry = _first_entry(kernel, 0 if isinstance(runs, Failure) else min(runs[0].seconds), cost)
             if isinstance(runs, Failure):
+                tuner.failures.append(runs.reason)
                 tuner.context.warn(
                     f"{entry.name} is not tuned, since it cannot be timed alone: {runs.reason}"
                 )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from modelbuild.api import ActionError, MachineError
-from modelbuild.runtime.api import Device, processor, without_torch
+from modelbuild.runtime.api import Device, enable_cuda, processor, without_torch
 from modelbuild_rules.shared.devices import board
 from modelbuild_rules.shared.toolchain import zig
 from modelbuild_rules.shared.toolchain.linking import link_for_tvm
@@ -117,6 +117,8 @@ class Stopwatch:
             with board.connect(self._address, self._device) as session:
                 yield _Site(session.device(kind), partial(board.load, session, device=self._device))
             return
+        if self._device.cuda:
+            enable_cuda()
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
         threads = min(self._device.cores, processor.cores())
         tvm.get_global_func("runtime.config_threadpool")(_SHARE_THESE_CORES, threads, cores)

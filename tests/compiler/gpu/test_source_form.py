@@ -1,6 +1,7 @@
-"""What scheduled GPU kernels compute, found by running their threads one after another on the CPU."""
+"""The source form: what its kernels compute when their threads run in order on the CPU, and their text."""
 
 import random
+import re
 
 import numpy as np
 import onnxruntime
@@ -9,9 +10,13 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from compiler.graphs import Graph
+from modelbuild_compiler.compile import compile_model
+from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.importer import import_model
 from modelbuild_compiler.frontend.parameters import split_model
-from modelbuild_compiler.gpu.source.lowering import can_launch
+from modelbuild_compiler.gpu import nvrtc
+from modelbuild_compiler.gpu.source.lowering import can_launch, thread_extents
 from modelbuild_compiler.gpu.source.pipeline import schedule_module
 from modelbuild_compiler.gpu.source.tunable import GpuKernel, gpu_kernels
 from modelbuild_compiler.schedule.records import TuningResult
@@ -69,3 +74,62 @@ def test_the_rules_schedules_and_recorded_ones_compute_the_model(imported):
         scheduled, _, tuned, _ = schedule_module(module, MACHINE, schedules)
         assert tuned == len(schedules)
         np.testing.assert_allclose(on_the_cpu(scheduled, [x, *weights]), expected, atol=1e-5)
+
+
+def scheduled(graph):
+    parts = split_model(graph.model())
+    return schedule_module(import_model(parts.graph, {}, as_source=True).module, MACHINE, {})
+
+
+def test_a_running_sum_has_a_thread_for_each_row():
+    graph = Graph()
+    graph.check(graph.op("CumSum", graph.input(300, 7), 1))
+    module, _, _, warnings = scheduled(graph)
+    assert len(warnings) == 1
+    assert sorted(int(n) for _, n in thread_extents(module["cumsum"])) == [2, 256]
+    graph.compare(dict.fromkeys(graph.cases, on_the_cpu(module, graph.feed.values())))
+
+
+def test_a_grid_is_never_higher_than_cuda_allows():
+    graph = Graph()
+    graph.check(graph.op("MatMul", graph.input(70_000, 4, 4), graph.input(70_000, 4, 4)))
+    functions = [each for each in scheduled(graph)[0].functions.values() if isinstance(each, tirx.PrimFunc)]
+    extents = [(tag, int(n)) for function in functions for tag, n in thread_extents(function)]
+    assert extents
+    assert all(n <= 65_535 for tag, n in extents if tag != "blockIdx.x")
+
+
+def test_the_source_compiles_and_is_proof_against_fast_math(monkeypatch):
+    graph = Graph()
+    x = graph.op("Sin", graph.op("Pow", graph.input(3, 8), graph.input(1)))
+    graph.check(graph.op("ScatterElements", x, graph.given(np.zeros((1, 8), "int64")), graph.input(1, 8)))
+    code = compile_model(split_model(graph.model()).graph, MACHINE, {}, {}, as_source=True).code
+    source = code.mod.imports[0].imports[0].inspect_source()
+    # NVRTC's wheel has no headers, and these kernels need nothing of them but a type.
+    source = "using int64_t = long long;" + re.sub(
+        r"(?s)#ifdef __CUDACC_RTC__.*?\n#endif", "", source, count=1
+    )
+    monkeypatch.setattr(nvrtc, "_FLAGS", (*nvrtc._FLAGS, "--use_fast_math"))
+    plain = re.sub(r"(?<!float )__nv_", "", source)
+    ours, theirs = (nvrtc.compile_source(text, "sm_80").ptx for text in (source, plain))
+    assert b"scatter_elements" in ours
+    for shortcut in (b"lg2.approx", b"sin.approx"):
+        assert shortcut in theirs
+        assert shortcut not in ours
+
+
+def test_what_only_a_cubin_can_have_is_refused_by_name():
+    graph = Graph()
+    graph.check(graph.op("NonZero", graph.input(3)))
+    with pytest.raises(CompileError, match=r"(?s)source form cannot have.*NonZero: node 0") as refusal:
+        scheduled(graph)
+    assert "modelbuild[cuda]" in refusal.value.advice
+
+    for operator, operands, name in [
+        ("ReduceMax", lambda graph: [graph.input(3, dtype="bool")], "max of .*bool"),
+        ("RMSNormalization", lambda graph: [graph.input(4), graph.weight(4)], "rms_norm"),
+    ]:
+        graph = Graph(opset=23)
+        graph.check(graph.op(operator, *operands(graph)))
+        with pytest.raises(CompileError, match=f"source form cannot have {name}"):
+            scheduled(graph)

@@ -56,6 +56,17 @@ template <int ROWS, int COLUMNS, int CHUNKS, class I> struct Tile {
     batch = task % batches, part = task / batches;
     first = part * run, end = minimum(chunks, first + run);
   }
+
+  /* Through shared memory, one copy of the formula serves every result, and stores are adjacent. */
+  template <int THREADS, class Results, class Finish>
+  INLINE void store(const Results &results, I rows, I columns, Finish finish) const {
+    __syncthreads();
+#pragma unroll 2
+    for (int n = threadIdx.x; n < ROWS * COLUMNS; n += THREADS)
+      if (row + n / COLUMNS < rows && column + n % COLUMNS < columns)
+        finish(part, batch, row + n / COLUMNS, column + n % COLUMNS, results[n / COLUMNS][n % COLUMNS]);
+    __syncthreads();
+  }
 };
 
 /* A thread's share of LINES x CHUNKS chunks, held in registers while the block multiplies the last ones. */
@@ -122,21 +133,13 @@ INLINE void tensor_product(I batches, I rows, I columns, I chunks, I parts, Left
       }
     }
 
-    /* Through shared memory, one copy of the formula serves every result, and stores are adjacent. */
     __syncthreads();
 #pragma unroll
     for (int n = 0; n < DOWN * ACROSS * 4; n++) {
       const int i = n / 4 / ACROSS, j = n / 4 % ACROSS, e = n % 4;
       shared.results[top + 16 * i + e / 2 * 8 + lane / 4][side + 8 * j + lane % 4 * 2 + e % 2] = sums[i][j][e];
     }
-    __syncthreads();
-#pragma unroll 2
-    for (int n = threadIdx.x; n < ROWS * COLUMNS; n += THREADS) {
-      const I row = tile.row + n / COLUMNS, column = tile.column + n % COLUMNS;
-      if (row < rows && column < columns)
-        finish(tile.part, tile.batch, row, column, shared.results[n / COLUMNS][n % COLUMNS]);
-    }
-    __syncthreads();
+    tile.template store<THREADS>(shared.results, rows, columns, finish);
   }
 }
 
@@ -183,13 +186,6 @@ INLINE void plain_product(I batches, I rows, I columns, I chunks, I parts, Left 
 #pragma unroll
     for (int n = 0; n < DOWN * ACROSS; n++)
       shared.results[top + n / ACROSS * 16][side + n % ACROSS * 16] = sums[n / ACROSS][n % ACROSS];
-    __syncthreads();
-#pragma unroll 1
-    for (int n = threadIdx.x; n < ROWS * COLUMNS; n += THREADS) {
-      const I row = tile.row + n / COLUMNS, column = tile.column + n % COLUMNS;
-      if (row < rows && column < columns)
-        finish(tile.part, tile.batch, row, column, shared.results[n / COLUMNS][n % COLUMNS]);
-    }
-    __syncthreads();
+    tile.template store<THREADS>(shared.results, rows, columns, finish);
   }
 }

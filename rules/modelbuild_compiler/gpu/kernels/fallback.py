@@ -3,20 +3,18 @@
 Each nest is a launch, with a thread for each iteration of its leading independent loops.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tvm import ir, s_tir, tirx
-from tvm.target import Target
+from tvm import ir, tirx
 
-from modelbuild_compiler.emit.functions import plain_loops
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.frontend.extents import extent_of
 from modelbuild_compiler.gpu.kernels.arithmetic import apply, convert
 from modelbuild_compiler.gpu.kernels.writer import Writer, literal, stored_type, value_type
+from modelbuild_compiler.gpu.nests import flattened, is_parallel, is_serial, nests_for_threads
 from modelbuild_compiler.ir.kernel import FallbackKernel
-from modelbuild_compiler.schedule.fallback import nests_of
 from modelbuild_compiler.sizes import size_behind, upper
 
 _INFIX = {"Add": "+", "Sub": "-", "Mul": "*", "EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">"}
@@ -33,55 +31,36 @@ _LARGEST_LOCAL = 4096
 
 def write(writer: Writer, kernel: FallbackKernel) -> bool:
     """Gives whether some loop is left to one thread."""
-    schedule = s_tir.Schedule(kernel.function)
-    for block, loops, _ in nests_of(schedule):
-        axes = schedule.get(block).iter_vars
-        spatial = next(
-            (n for n, axis in enumerate(axes) if axis.iter_type != tirx.IterVar.DataPar), len(axes)
-        )
-        if spatial and len(loops) == len(axes):
-            schedule.parallel(schedule.fuse(*loops[:spatial]))
-    function = plain_loops(schedule.mod["main"].without_attr("global_symbol"), Target("llvm"))
-    printer = _Printer(writer, kernel, function)
-    printer.launch(function.body)
-    return printer.has_serial_loop
+    function, statements = nests_for_threads(kernel.function)
+    _Printer(writer, kernel, function).launch(statements)
+    return any(map(is_serial, statements))
 
 
 def _dtype(expression: Any) -> str:
     return str(expression.ty.dtype)
 
 
-def _flattened(statement: Any) -> Iterator[Any]:
-    if isinstance(statement, tirx.SeqStmt):
-        yield from (inner for part in statement.seq for inner in _flattened(part))
-    elif isinstance(statement, tirx.AttrStmt):
-        yield from _flattened(statement.body)
-    else:
-        yield statement
-
-
 class _Printer:
     def __init__(self, writer: Writer, kernel: FallbackKernel, function: tirx.PrimFunc) -> None:
-        self._writer, self._operator, self.has_serial_loop = writer, kernel.name, False
+        self._writer, self._operator = writer, kernel.name
         written = range(len(writer.buffers) - len(kernel.outputs), len(writer.buffers))
         positions = [*range(len(kernel.inputs)), *written]
         self._names = {array: f"p{n}" for array, n in zip(function.params, positions, strict=True)}
 
-    def launch(self, body: Any) -> None:
+    def launch(self, statements: Sequence[Any]) -> None:
         #: Values that were bound outside any loop, which each later launch computes again.
         bound: list[str] = []
-        for statement in _flattened(body):
+        for statement in statements:
             if isinstance(statement, tirx.AllocBuffer):
                 count = prod(map(extent_of, statement.buffer.shape))
                 self._names[statement.buffer] = self._writer.scratch(str(statement.buffer.dtype), count)
             elif isinstance(statement, tirx.Bind | tirx.DeclBuffer):
                 bound += self._statement(statement)
-            elif isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.PARALLEL:
+            elif is_parallel(statement):
                 count, kind = extent_of(statement.extent), value_type(_dtype(statement.loop_var))
                 start = f"const {kind} {self._define(statement.loop_var)} = {self._value(statement.min)} + i;"
                 self._writer.for_each(count, [*bound, start, *self._statement(statement.body)])
             else:
-                self.has_serial_loop |= isinstance(statement, tirx.For | tirx.While)
                 self._writer.launch([*bound, *self._statement(statement)], "1", 1)
 
     def _define(self, variable: ir.Var) -> str:
@@ -89,7 +68,7 @@ class _Printer:
 
     def _statement(self, body: Any) -> list[str]:
         lines = []
-        for node in _flattened(body):
+        for node in flattened(body):
             if isinstance(node, tirx.For):
                 name, first = self._define(node.loop_var), self._value(node.min)
                 test = f"{name} < {first} + {self._value(node.extent)}"

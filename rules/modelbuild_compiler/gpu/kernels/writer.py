@@ -8,9 +8,10 @@ from math import isfinite, prod
 import numpy as np
 
 from modelbuild_compiler.emit.arena import aligned
+from modelbuild_compiler.emit.shapes import expression
 from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
-from modelbuild_compiler.sizes import Extent, Factor, Size, Symbol, lower, upper, varies
+from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View, size_buffer
+from modelbuild_compiler.sizes import Extent, lower, upper, varies
 
 THREADS, WARP = 256, 32
 #: About how many blocks it takes to keep a large GPU busy.
@@ -73,18 +74,9 @@ class Writer:
         """The positions of the sizes that it reads."""
         return [n for n, buffer in enumerate(self.buffers[: self._reads]) if isinstance(buffer, SizeBuffer)]
 
-    def wide(self, extent: Extent | Factor) -> str:
+    def wide(self, extent: Extent) -> str:
         """In 64 bits."""
-        if isinstance(extent, Symbol):
-            (position,) = (n for n in self.sizes if getattr(self.buffers[n], "symbol", None) == extent)
-            return f"(p{position} / {extent.multiple_of})"
-        if isinstance(extent, Size):
-            terms = ([f"{n}LL", *map(self.wide, factors)] for factors, n in extent.terms)
-            return f"({' + '.join(' * '.join(term) for term in terms)})"
-        if isinstance(extent, int | np.integer):
-            return f"{extent}LL"
-        function = {"//": "mb_quotient", "min": "mb_smaller", "max": "mb_larger"}[extent.op]
-        return f"{function}({self.wide(extent.left)}, {self.wide(extent.right)})"
+        return expression(extent, lambda symbol: f"p{self.buffers.index(size_buffer(symbol))}")
 
     def index(self, extent: Extent) -> str:
         """In `I`, the type of the kernel's positions."""

@@ -3,6 +3,8 @@
 import tvm
 from tvm import relax
 
+from modelbuild_compiler.errors import SOURCE_FORM
+from modelbuild_compiler.gpu.nests import ONE_THREAD
 from modelbuild_compiler.gpu.source.lowering import finish, fuse
 from modelbuild_compiler.gpu.source.tunable import kernels_in
 from modelbuild_compiler.schedule.context import by_rule
@@ -32,7 +34,8 @@ def schedule_module(
         module[name] = functions[kernel]
 
     warnings = [
-        "CUDA libraries use TVM's general GPU schedules, with no cuDNN, cuBLAS or integer kernels. "
-        "Convolutions and int8 models are likely to be slow; measure with `modelbuild bench`."
+        f"{SOURCE_FORM} uses TVM's general GPU schedules, without tensor cores, and is likely to be slow. "
+        "With modelbuild[cuda], and without `schedules` or `rpc`, it would be a cubin."
     ]
+    warnings += [f"{kernel.description} {ONE_THREAD}" for kernel in distinct if kernel.is_serial]
     return module, len(functions), len(recorded), warnings + obsolete

@@ -12,13 +12,30 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.s_tir.dlight import gpu
 
-from modelbuild_compiler.errors import CompileError
-from modelbuild_compiler.gpu.source.lowering import MOST_THREADS, can_launch, cuda_target, finish, fuse
+from modelbuild_compiler.errors import SOURCE_FORM, USE_A_CUBIN, CompileError
+from modelbuild_compiler.gpu.nests import SLOW_ITERATIONS, is_serial, nests_for_threads
+from modelbuild_compiler.gpu.source.loops import PlainLoops
+from modelbuild_compiler.gpu.source.lowering import (
+    MOST_THREADS,
+    can_launch,
+    cuda_target,
+    finish,
+    fits_a_grid,
+    fuse,
+)
 from modelbuild_compiler.schedule.context import Chooser, by_rule
+from modelbuild_compiler.schedule.fallback import iterations
 from modelbuild_compiler.target.machine import Machine
 
 #: The first that applies is the rule's. Records name them by position, so new ones go last.
-_METHODS = (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback)
+_METHODS: tuple[Any, ...] = (
+    gpu.Matmul,
+    gpu.GEMV,
+    gpu.Reduction,
+    gpu.GeneralReduction,
+    gpu.Fallback,
+    PlainLoops,
+)
 #: Fields of `gpu.Matmul.Config`. The largest tile needs 34 KiB of shared memory in float32.
 _TILES = {
     "block_size_x": (8, 16),
@@ -36,6 +53,13 @@ class GpuKernel:
         self.calls = calls
         self.id = _digest(function)
         self.description = f"{name} {'x'.join(str(int(n)) for n in function.params[-1].shape)}"
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether one thread would run a long loop."""
+        if _METHODS[self._methods[0]] is not PlainLoops or iterations(self._function) < SLOW_ITERATIONS:
+            return False
+        return any(map(is_serial, nests_for_threads(self._function)[1]))
 
     def to_json(self) -> dict[str, Any]:
         function = tvm.ir.save_json(self._function)
@@ -99,9 +123,10 @@ class GpuKernel:
 
     @cached_property
     def _methods(self) -> tuple[int, ...]:
-        if usable := tuple(filter(self._fits, range(len(_METHODS)))):
+        *rules, last = range(len(_METHODS))
+        if usable := tuple(filter(self._fits, rules)) or tuple(filter(self._fits, [last])):
             return usable
-        raise CompileError(f"none of TVM's GPU schedules fits the kernel {self.description}")
+        raise CompileError(f"{SOURCE_FORM} has no schedule for the kernel {self.description}. {USE_A_CUBIN}")
 
     def _fits(self, method: int) -> bool:
         """Outside its pattern, a rule may fail in any way, or give code that no GPU can launch."""
@@ -121,8 +146,11 @@ def kernels_in(fused: tvm.IRModule, machine: Machine) -> dict[tvm.ir.GlobalVar, 
         if not isinstance(call, relax.Call) or call.op != tvm.ir.Op.get("relax.call_tir"):
             return
         name, function = call.args[0], fused[call.args[0]]
-        if "tirx.is_scheduled" not in function.attrs:
-            title = re.sub(r"^fused_|\d+(?=_|$)", "", name.name_hint)
+        title = re.sub(r"^fused_|\d+(?=_|$)", "", name.name_hint)
+        if "tirx.is_scheduled" in function.attrs:
+            if not fits_a_grid(function):
+                raise CompileError(f"{SOURCE_FORM} cannot launch {title} on this many rows. {USE_A_CUBIN}")
+        else:
             kernel = GpuKernel(function, title, len(call.args[1].fields), 0, machine)
             found[name] = distinct.setdefault(kernel.id, kernel)
             found[name].calls += 1
