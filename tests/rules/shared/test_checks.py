@@ -143,6 +143,14 @@ def test_a_rare_class_that_vanishes_fails_though_accuracy_holds():
     assert "vanishes" in verdict(labels, np.minimum(labels, 8), TO_INT8).problems[0]
 
 
+def test_columns_that_are_all_but_zero_decide_nothing():
+    """MiniLM has such columns, and float16 flushes them."""
+    expected = VALUES * np.float32([1] * 8 + [1e-32] * 2)
+    expected[:, 8] = -np.abs(expected[:, 8])
+    expected[:, 9] = np.abs(expected[:, 9])
+    assert not verdict(expected, expected.astype(np.float16).astype(np.float32), FP16).problems
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_honest_noise_passes_whatever_the_columns_hold(seed):
     random = np.random.default_rng(seed)

@@ -76,6 +76,10 @@ class Columns:
         """The typical standard deviation of these columns in the reference."""
         return float(np.sqrt(self._variations[group].sum() / self._counts[group].sum()))
 
+    def is_negligible(self, group: np.ndarray) -> bool:
+        """Whether these columns may be no more than what float32 leaves of a zero."""
+        return bool(self._scales[group].max() <= 1e-6 * self._scales.max())
+
     def scaled_apart(self, tolerance: Tolerance) -> list[np.ndarray]:
         """The groups that can be judged, if there is more than one scale."""
         return [group for group in self.groups if len(self.groups) > 1 and self._is_telling(group, tolerance)]
@@ -112,8 +116,7 @@ class Columns:
     def _is_telling(self, group: np.ndarray, tolerance: Tolerance) -> bool:
         if tolerance.is_exact:
             return bool(self._squares[group].any())
-        # Anything smaller may be what float32 leaves of a zero.
-        if self._scales[group].max() <= 1e-6 * self._scales.max():
+        if self.is_negligible(group):
             return False
         likeliest = self._highs[self.are_scores].max(initial=0)
         if self.are_scores[group].all() and self._highs[group].max() < _LEAST_PROBABILITY * likeliest:

@@ -79,7 +79,7 @@ def of_scores(
     wanted, found = (np.concatenate([columns.rows(part) for part in side]) for side in (expected, actual))
     owners = _owners(expected, columns.size)
     for group in columns.groups:
-        if group.size > 1:
+        if group.size > 1 and not columns.is_negligible(group):
             runner_up, best = np.partition(wanted[:, group], -2)[:, -2:].T
             with np.errstate(invalid="ignore"):
                 clear = best - runner_up > _CLEAR_LEAD * columns.spread(group)
