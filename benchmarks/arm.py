@@ -31,6 +31,7 @@ from libraries import MAIN, MODELS, Workspace, samples
 from modelbuild.runtime.api import Device
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_rules.shared.checks.reference import Reference
+from modelbuild_rules.shared.checks.tolerance import NOISE_MARGIN
 from modelbuild_rules.shared.devices.resolve import resolve_device
 from modelbuild_rules.shared.devices.table import BUILT_IN
 from modelbuild_rules.shared.graphs.files import OnnxModel
@@ -56,11 +57,14 @@ CORES = {
 }
 #: The target that gives each precision's ONNX model.
 SOURCES = {"fp32": "onnx", "fp16": "half", "int8": "quantized"}
+#: How far an output may be off, unless ONNX Runtime's own rounding moves it about as far.
+ERRORS = {"fp32": 1e-4, "fp16": 1e-2, "int8": 2e-2}
 PEER = "libonnxruntime.so"
 RUNTIMES = ("modelbuild", f"../{PEER}")
 #: For fp32 and int8 on the Neoverse N1.
 LEAST_OF_PEAK = 0.92
 ROUNDS, SECONDS = 3, 1
+UNPACK = """set -e; d=$(mktemp -d); trap 'rm -rf "$d"' EXIT; cd "$d"; tar xmf -; cd model"""
 
 
 def fetch_peer(folder: Path) -> None:
@@ -79,12 +83,8 @@ def prepare(workspace: Workspace, name: str, precision: str, device: Device, fol
     workspace.build(f"//{name}:{SOURCES[precision]}")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    model = Path(
-        shutil.copyfile(
-            workspace.root / "out" / name / SOURCES[precision] / "model.onnx", folder / "model.onnx"
-        )
-    )
-    parts = split_model(model)
+    shutil.copyfile(workspace.root / "out" / name / SOURCES[precision] / "model.onnx", folder / "model.onnx")
+    parts = split_model(folder / "model.onnx")
     manifest, _ = Recipe(device, {}).build(parts.graph, parts.values, folder)
     feed = {key: array[: MODELS[name].shape[0]] for key, array in samples(MODELS[name]).items()}
     for position, tensor in enumerate(manifest.inputs):
@@ -103,9 +103,8 @@ def emulator_for(device: Device, folder: Path) -> list[str | Path]:
     shutil.rmtree(root, ignore_errors=True)
     identity = f"CPU implementer: 0x41\nCPU architecture: 8\nCPU variant: 0x0\nCPU part: {core.part}"
     files = {f"sys/devices/system/cpu/{name}": "0" for name in ("online", "possible", "present")}
-    for name, text in (
-        files | {"proc/cpuinfo": f"processor: 0\nFeatures: fp asimd\n{identity}\nCPU revision: 0"}
-    ).items():
+    files["proc/cpuinfo"] = f"processor: 0\nFeatures: fp asimd\n{identity}\nCPU revision: 0"
+    for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{text}\n")
     (root / "lib").symlink_to(Path(qemu[-1] if "-L" in qemu else "/", "lib"))
@@ -124,7 +123,14 @@ def peer_file(folder: Path, device: Device) -> Path:
     return folder.parent / f"peer-{metadata.version('onnxruntime')}-{device.name}-{digest}.json"
 
 
-def modelled(folder: Path, device: Device) -> tuple[list[str], float]:
+def errors(ours: float, theirs: float, limit: float) -> str:
+    """A cell. The speed of a wrong result is worth nothing."""
+    if not ours <= max(NOISE_MARGIN * theirs, limit):
+        sys.exit(f"the library's output is off by {ours:.1e}, and ONNX Runtime's by {theirs:.1e}")
+    return f"{ours:.0e}, {theirs:.0e}"
+
+
+def modelled(folder: Path, device: Device, limit: float) -> tuple[list[str], float]:
     """The cells of a row, and the share of the peak at which our inner loops run."""
     qemu, core = emulator_for(device, folder.parent), CORES[device.name].modelled
     if not (kept := peer_file(folder, device)).exists():
@@ -141,16 +147,14 @@ def modelled(folder: Path, device: Device) -> tuple[list[str], float]:
         f"`{ours.multiplier()}`, `{their_multiplier}`",
         f"{inside:.0%}",
         f"{share:.1%}",
-        f"{error:.0e}, {their_error:.0e}",
+        errors(error, their_error, limit),
     ], share
 
 
-def timed(folder: Path, shell: Sequence[str], threads: int) -> list[str]:
+def timed(folder: Path, shell: Sequence[str], threads: int, limit: float) -> list[str]:
     """The cells of a row. The runtimes take turns, each in a new process, and the board is left as it was."""
     turns = [f"./infer {runtime} {threads} {SECONDS}" for runtime in RUNTIMES] * ROUNDS
-    script = 'set -e; d=$(mktemp -d); trap \'rm -rf "$d"\' EXIT; cd "$d"; tar xmf -; cd model; ' + "; ".join(
-        turns
-    )
+    script = "; ".join([UNPACK, *turns])
     with tempfile.TemporaryFile() as archive:
         with tarfile.open(fileobj=archive, mode="w") as files:
             files.add(folder, "model")
@@ -165,7 +169,7 @@ def timed(folder: Path, shell: Sequence[str], threads: int) -> list[str]:
     return [
         f"{median(ours):.2f}, {median(theirs):.2f}",
         f"{ratio:.2f}",
-        f"{results[0][1]:.0e}, {results[1][1]:.0e}",
+        errors(results[0][1], results[1][1], limit),
     ]
 
 
@@ -204,18 +208,14 @@ def main() -> int:
     print("Each pair is ours, then ONNX Runtime's.\n")
     print(f"| model | precision | {' | '.join(columns)} |\n|{'---|' * (2 + len(columns))}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for title, precision, folder in prepared(
-            options, (options.folder or Path(scratch)).absolute(), device
-        ):
+        root = (options.folder or Path(scratch)).absolute()
+        for title, precision, folder in prepared(options, root, device):
             if options.board:
-                cells = timed(folder, options.board, options.threads or device.cores)
+                cells = timed(folder, options.board, options.threads or device.cores, ERRORS[precision])
             else:
-                cells, share = modelled(folder, device)
-                missed |= (
-                    CORES[device.name].modelled == "neoverse-n1"
-                    and precision != "fp16"
-                    and share < LEAST_OF_PEAK
-                )
+                cells, share = modelled(folder, device, ERRORS[precision])
+                is_bounded = CORES[device.name].modelled == "neoverse-n1" and precision != "fp16"
+                missed |= is_bounded and share < LEAST_OF_PEAK
             print(f"| {title} | {precision} | {' | '.join(cells)} |", flush=True)
     return int(missed)
 
