@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 
 from compiler import cases
-from compiler.graphs import Graph
+from compiler.graphs import Graph, platform
 from compiler.lowering import test_attention, test_edge_values, test_grouped, test_operators, test_products
 from compiler.ranged import RangedGraph
 from compiler.ranges import test_counts, test_dimensions
+from modelbuild.api import ActionError
+from modelbuild_compiler.feedback import Feedback, Generation
+from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_rules.tvm_library.compiling import Recipe
 
 TESTS = [
     test_operators.test_elementwise,
@@ -62,3 +66,12 @@ def test_positions_have_64_bits_where_a_range_needs_them(tmp_path, binaries):
     graph.check(graph.op("Not", graph.input("length", dtype="bool")))
     graph.build(tmp_path)
     assert "using I = long long" in (tmp_path / "kernels.cu").read_text()
+
+
+def test_a_generator_is_refused(tmp_path):
+    graph = Graph()
+    graph.check(result := graph.op("Neg", tokens := graph.input(1, 2, dtype="int64")))
+    model = split_model(graph.model()).graph
+    Feedback({tokens: result}, Generation(tokens=tokens, vocabulary=2)).store(model)
+    with pytest.raises(ActionError, match="a CUDA library cannot generate"):
+        Recipe(platform("cuda-sm80"), {}).build(model, {}, tmp_path)

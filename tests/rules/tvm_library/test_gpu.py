@@ -29,6 +29,7 @@ model = { rule = "onnx_file", path = "model.onnx" }
 kernel = { rule = "onnx_file", path = "kernel.onnx" }
 tuning = { rule = "tvm_tune", model = ":kernel", device = "cuda-sm80", trials = 1 }
 release = { rule = "bundle", targets = [":server", ":robot"] }
+package = { rule = "bundle", targets = [":server"], format = "wheel" }
 refused = { rule = "bundle", targets = [":later"] }
 
 [target.server]
@@ -78,7 +79,7 @@ def space(tmp_path_factory):
 
 
 def test_a_bundle_needs_only_libc_and_the_driver_and_tests_itself(space, tmp_path):
-    outcome = space.build("//:release", "//:server", env={"CUDA_VISIBLE_DEVICES": ""})
+    outcome = space.build("//:release", "//:server", "//:package", env={"CUDA_VISIBLE_DEVICES": ""})
     assert outcome.metrics("//:server")["verified"] == outcome.metrics("//:robot")["verified"] == "no"
     with tarfile.open(next((space / "out/release").glob("*.tar.gz"))) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -88,6 +89,7 @@ def test_a_bundle_needs_only_libc_and_the_driver_and_tests_itself(space, tmp_pat
     assert json.loads((server / "manifest.json").read_text())["gpu_code"] == "cubin"
     dynamic = subprocess.check_output(["readelf", "-d", server / "model.so"], text=True)
     assert set(re.findall(r"\[(lib\w+)", dynamic)) <= {"libc", "libdl", "libpthread"}
+    assert list((space / "out/package").glob("*.whl"))
     assert nvrtc.PACKAGE in "".join(path.read_text() for path in (space / "out/release").glob("*.json*"))
 
     def selftest(machine):
