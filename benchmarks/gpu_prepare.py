@@ -85,7 +85,7 @@ def main(options: argparse.Namespace) -> int:
         for name in names:
             pack(workspace / "out" / name, packed / name)
             if json.loads((packed / name / "manifest.json").read_text())["gpu_code"] == "source":
-                sys.exit("the libraries are in source form. Install modelbuild[cuda].")
+                sys.exit("the libraries are in source form. Install the extra `cuda`.")
 
         (packed / seeded.INDEX).write_text(json.dumps(index, indent=2))
         for file in ("gpu.py", "gpu_models.py", "gpu_run.py", "gpu_seeded.py"):

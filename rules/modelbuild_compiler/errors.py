@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 _REWRITE = "Write that part of the model with other operators, or end the model before it."
 SOURCE_FORM = "a CUDA library in source form"
-USE_A_CUBIN = 'Install modelbuild[cuda], and set gpu_code = "cubin".'
+USE_A_CUBIN = 'Install the extra `cuda`, and set gpu_code = "cubin".'
 
 
 class CompileError(Exception):

@@ -18,6 +18,7 @@ from modelbuild_compiler.schedule import (
 from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule, processor_for
 from modelbuild_compiler.schedule.requantizing import shortened
 from modelbuild_compiler.schedule.tying import look_up_in_panels
+from modelbuild_compiler.schedule.winograd_ways import without_room
 from modelbuild_compiler.target.processor import Processor
 
 _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
@@ -42,7 +43,7 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
 def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[Kernel, Chooser]) -> Program:
     """`choosers` are by anonymous kernel. The rule decides for the others."""
     program = lowered.for_scheduling()
-    compact = winograd.without_room(lowered, processor)
+    compact = without_room(lowered, processor)
     for kernel in lowered.kernels:
         if isinstance(kernel, Kernel):
             key = kernel.anonymous()

@@ -4,13 +4,9 @@ It is three kernels: transform tiles of the data, multiply by the transformed we
 for each point of a tile, and transform back. Where the transformed tiles would overflow the cache, one kernel
 takes a band of tiles at a time through all three.
 
-Transformed weights are 1.8 or 4 times as large. A library stores them so only as far as it has room, and else
-transforms them in each call. For few tiles that is done in registers, where there are enough of those.
-
 8-bit data that the processor has to widen to 16 bits anyway takes F(2x2), which is exact in integers.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -26,45 +22,22 @@ from modelbuild_compiler.ir.kernel import (
     WinogradOutput,
     WinogradProduct,
     WinogradWeights,
-    symbols_in,
 )
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
-from modelbuild_compiler.ir.winograd import POINTS, SUMS, band_product, matrices, plain, planes
+from modelbuild_compiler.ir.winograd import SUMS, band_product, matrices, plain, planes
 from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.schedule.winograd_ways import EACH_CALL, IN_REGISTERS, IN_REGISTERS_ROWS, choose_way
 from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.processor import Processor
-
-#: With fewer channels, the transforms cost more than the products save.
-_FEWEST_CHANNELS = 16
-#: With fewer tiles, each transformed weight is used too seldom to repay reading it, and storing it.
-_FEWEST_TILES = 32
-#: What transforming one element costs, in multiply-adds.
-_TRANSFORM_COST = 20
-#: Integer weights are transformed in every call, which costs as much as this many more tiles.
-_WIDENING_COST = 24
-#: The same for float weights.
-_TRANSFORMING_COST = 18
-#: Transforming weights in registers makes each multiply-add cost this many, in a tile of this height.
-_IN_REGISTERS_COST, _IN_REGISTERS_ROWS = 1.6, 4
-_FEWEST_CHANNELS_IN_REGISTERS = 64
-#: The decision `winograd` is the tile, plus one of these for float weights that are not stored transformed.
-_EACH_CALL, _IN_REGISTERS = 10, 20
-#: By how much transformed weights may enlarge a library: this share of all weights, or this many bytes.
-_ROOM_SHARE, _ROOM_BYTES = 0.08, 256 << 10
-#: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
-_MOST_INTEGER_CHANNELS = (1 << 31) // (4 * 9 * 255 * 128)
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     """Schedules a contraction, by way of Winograd's transforms if that is chosen."""
     assert isinstance(kernel.core, Contraction)
-    costs = _costs(kernel, scheduling.processor)
-    way = scheduling.choose(
-        "winograd", (0, *_ways(kernel, scheduling.processor)), _best(kernel, costs, scheduling.compact)
-    )
-    if not (tile := way % _EACH_CALL):
+    way = choose_way(kernel, scheduling)
+    if not (tile := way % EACH_CALL):
         return contraction.schedule(kernel, scheduling)
     program, processor, (data, weights, *padding) = scheduling.program, scheduling.processor, kernel.inputs
     images, height, width, columns = kernel.out.shape
@@ -74,7 +47,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     parallel = int(processor.cores > 1)
     count = typical(prod(grid))
     bands = [
-        n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= count and way < _IN_REGISTERS
+        n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= count and way < IN_REGISTERS
     ]
     if band := scheduling.choose("band", (0, *bands), _best_band(kernel, tile, count, bands, processor)):
         alone = replace(scheduling, processor=replace(processor, cores=1))
@@ -88,9 +61,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     forth = WinogradInput(tile, kernel.core.windows)
     program.kernels.append(Kernel(forth, (data, *padding), plain(data.dtype), tiles))
     product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
-    program.kernels.append(
-        (_product if way < _IN_REGISTERS else _in_registers)(product, scheduling, parallel)
-    )
+    program.kernels.append((_product if way < IN_REGISTERS else _in_registers)(product, scheduling, parallel))
     return scheduled(replace(kernel, core=WinogradOutput(tile), inputs=(products,)), parallel=parallel)
 
 
@@ -116,7 +87,7 @@ def _in_registers(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kern
     )
     assert tiles and out
     kernel = replace(kernel, core=WinogradProduct(), inputs=(tiles, packed), out=out)
-    return scheduled(kernel, rows=min(_IN_REGISTERS_ROWS, tiles.shape[2]), parallel=parallel)
+    return scheduled(kernel, rows=min(IN_REGISTERS_ROWS, tiles.shape[2]), parallel=parallel)
 
 
 def _allocate(program: Program, shape: Sequence[int], dtype: str) -> View:
@@ -140,82 +111,6 @@ def _best_band(kernel: Kernel, tile: int, count: int, bands: Sequence[int], proc
         ) * weight_bytes / 4
 
     return min([0, *(n for n in bands if n >= 12 and n * tile_bytes <= processor.cache_bytes)], key=traffic)
-
-
-def without_room(program: Program, processor: Processor) -> set[Kernel]:
-    """The kernels, anonymous, whose weights are to stay small. Room goes where a byte saves the most time."""
-    calls = Counter(k.anonymous() for k in program.kernels if isinstance(k, Kernel) and _ways(k, processor))
-    room = max(_ROOM_BYTES, _ROOM_SHARE * sum(view.size * view.itemsize for view in program.parameters))
-    wishes = []
-    for kernel, count in calls.items():
-        costs = _costs(kernel, processor)
-        if growth := _growth(kernel, fastest := _best(kernel, costs, False)):
-            wishes.append(
-                ((costs[_best(kernel, costs, True)] - costs[fastest]) / growth, count * growth, kernel)
-            )
-    refused = set()
-    for _, growth, kernel in sorted(wishes, key=lambda wish: -wish[0]):
-        if growth <= room:
-            room -= growth
-        else:
-            refused.add(kernel)
-    return refused
-
-
-def _growth(kernel: Kernel, way: int) -> int:
-    """In bytes."""
-    weights = kernel.inputs[1]
-    is_stored = way in POINTS and weights.dtype == "float32"
-    return is_stored * weights.size * weights.itemsize * ((way + 2) ** 2 - 9) // 9
-
-
-def _ways(kernel: Kernel, processor: Processor) -> list[int]:
-    if not isinstance(kernel.core, Contraction):
-        return []
-    data, weights, *_ = kernel.inputs
-    if (
-        [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] != [(3, 1, 1)] * 2
-        or kernel.core.batch
-        or not weights.buffer.static
-        or symbols_in([weights])
-        or kernel.out.buffer.static
-        or min(weights.shape[-2:]) < _FEWEST_CHANNELS
-    ):
-        return []
-    if (data.dtype, weights.dtype) == ("int16", "int8"):
-        return [2] if kernel.core.depth <= _MOST_INTEGER_CHANNELS else []
-    if not data.dtype == weights.dtype == "float32":
-        return []
-    has_registers = processor.registers >= 32 and not processor.by_element and not kernel.symbols
-    is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_IN_REGISTERS
-    return [
-        *POINTS,
-        *(_EACH_CALL + tile for tile in POINTS),
-        *[_IN_REGISTERS + 4] * (has_registers and is_wide),
-    ]
-
-
-def _costs(kernel: Kernel, processor: Processor) -> dict[int, float]:
-    """Of the ways that the rule considers, in multiply-adds."""
-    costs: dict[int, float] = {0: typical(kernel.out.size * kernel.steps)}
-    for way in _ways(kernel, processor):
-        images, height, width, columns = map(typical, kernel.out.shape)
-        depth, tile = kernel.inputs[0].shape[-1], way % _EACH_CALL
-        tiles = images * ceil_div(height, tile) * ceil_div(width, tile)
-        if way > _IN_REGISTERS:
-            uses = ceil_div(tiles, _IN_REGISTERS_ROWS) * _IN_REGISTERS_ROWS * _IN_REGISTERS_COST
-        elif tiles < _FEWEST_TILES:
-            continue
-        else:
-            uses = tiles + (
-                _WIDENING_COST if kernel.inputs[1].dtype == "int8" else _TRANSFORMING_COST * (way > tile)
-            )
-        costs[way] = (tile + 2) ** 2 * (uses * depth * columns + tiles * _TRANSFORM_COST * (depth + columns))
-    return costs
-
-
-def _best(kernel: Kernel, costs: dict[int, float], compact: bool) -> int:
-    return min((way for way in costs if not (compact and _growth(kernel, way))), key=costs.__getitem__)
 
 
 def _transform_weights(program: Program, weights: View, tile: int) -> View:

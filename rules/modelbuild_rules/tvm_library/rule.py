@@ -181,7 +181,7 @@ class TvmLibrary(PythonRule):
         if self.gpu_code == "cubin" and needs_tvm:
             raise BadAttribute("gpu_code", f"{needs_tvm} can be used only with the source form")
         if self.gpu_code == "cubin" and not nvrtc.is_installed():
-            raise BadAttribute("gpu_code", f"a cubin needs {nvrtc.PACKAGE}. Install modelbuild[cuda].")
+            raise BadAttribute("gpu_code", f"a cubin needs {nvrtc.PACKAGE}. Install the extra `cuda`.")
         if self.gpu_code != "source" and not needs_tvm and nvrtc.is_installed():
             return "cubin"
         if self.symbol != DEFAULT_SYMBOL or self.link == "static":

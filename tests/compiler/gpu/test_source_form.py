@@ -123,7 +123,7 @@ def test_what_only_a_cubin_can_have_is_refused_by_name():
     graph.check(graph.op("NonZero", graph.input(3)))
     with pytest.raises(CompileError, match=r"(?s)source form cannot have.*NonZero: node 0") as refusal:
         scheduled(graph)
-    assert "modelbuild[cuda]" in refusal.value.advice
+    assert "the extra `cuda`" in refusal.value.advice
 
     for operator, operands, name in [
         ("ReduceMax", lambda graph: [graph.input(3, dtype="bool")], "max of .*bool"),

@@ -114,7 +114,7 @@ def test_the_extra_decides_the_form_and_its_version_joins_the_key(monkeypatch):
     monkeypatch.setattr(nvrtc, "PACKAGE", "absent")
     assert compiling() == ("source", False)
     for attributes in ({"gpu_code": "cubin"}, {"symbol": "net"}, {"link": "static"}):
-        with pytest.raises(BadAttribute, match=r"Install modelbuild\[cuda\]"):
+        with pytest.raises(BadAttribute, match="Install the extra `cuda`"):
             compiling(**attributes)
 
 

@@ -35,7 +35,7 @@ def schedule_module(
 
     warnings = [
         f"{SOURCE_FORM} uses TVM's general GPU schedules, without tensor cores, and is likely to be slow. "
-        "With modelbuild[cuda], and without `schedules` or `rpc`, it would be a cubin."
+        "With the extra `cuda`, and without `schedules` or `rpc`, it would be a cubin."
     ]
     warnings += [f"{kernel.description} {ONE_THREAD}" for kernel in distinct if kernel.is_serial]
     return module, len(functions), len(recorded), warnings + obsolete

@@ -1,0 +1,121 @@
+"""Whether a convolution takes Winograd's algorithm, with which tile, and where its weights are transformed.
+
+Transformed weights are 1.8 or 4 times as large. A library stores them so only as far as it has room, and else
+transforms them in each call. For few tiles that is done in registers, where there are enough of those.
+"""
+
+from collections import Counter
+
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.kernel import (
+    Contraction,
+    Kernel,
+    symbols_in,
+)
+from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.winograd import POINTS
+from modelbuild_compiler.schedule.context import Scheduling
+from modelbuild_compiler.sizes import typical
+from modelbuild_compiler.target.processor import Processor
+
+#: With fewer channels, the transforms cost more than the products save.
+_FEWEST_CHANNELS = 16
+#: With fewer tiles, each transformed weight is used too seldom to repay reading it, and storing it.
+_FEWEST_TILES = 32
+#: What transforming one element costs, in multiply-adds.
+_TRANSFORM_COST = 20
+#: Integer weights are transformed in every call, which costs as much as this many more tiles.
+_WIDENING_COST = 24
+#: The same for float weights.
+_TRANSFORMING_COST = 18
+#: Transforming weights in registers makes each multiply-add cost this many, in a tile of this height.
+_IN_REGISTERS_COST, IN_REGISTERS_ROWS = 1.6, 4
+_FEWEST_CHANNELS_IN_REGISTERS = 64
+#: The decision `winograd` is the tile, plus one of these for float weights that are not stored transformed.
+EACH_CALL, IN_REGISTERS = 10, 20
+#: By how much transformed weights may enlarge a library: this share of all weights, or this many bytes.
+_ROOM_SHARE, _ROOM_BYTES = 0.08, 256 << 10
+#: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
+_MOST_INTEGER_CHANNELS = (1 << 31) // (4 * 9 * 255 * 128)
+
+
+def choose_way(kernel: Kernel, scheduling: Scheduling) -> int:
+    """0 is a direct convolution."""
+    usual = _best(kernel, _costs(kernel, scheduling.processor), scheduling.compact)
+    return scheduling.choose("winograd", (0, *_ways(kernel, scheduling.processor)), usual)
+
+
+def without_room(program: Program, processor: Processor) -> set[Kernel]:
+    """The kernels, anonymous, whose weights are to stay small. Room goes where a byte saves the most time."""
+    calls = Counter(k.anonymous() for k in program.kernels if isinstance(k, Kernel) and _ways(k, processor))
+    room = max(_ROOM_BYTES, _ROOM_SHARE * sum(view.size * view.itemsize for view in program.parameters))
+    wishes = []
+    for kernel, count in calls.items():
+        costs = _costs(kernel, processor)
+        if growth := _growth(kernel, fastest := _best(kernel, costs, False)):
+            wishes.append(
+                ((costs[_best(kernel, costs, True)] - costs[fastest]) / growth, count * growth, kernel)
+            )
+    refused = set()
+    for _, growth, kernel in sorted(wishes, key=lambda wish: -wish[0]):
+        if growth <= room:
+            room -= growth
+        else:
+            refused.add(kernel)
+    return refused
+
+
+def _growth(kernel: Kernel, way: int) -> int:
+    """In bytes."""
+    weights = kernel.inputs[1]
+    is_stored = way in POINTS and weights.dtype == "float32"
+    return is_stored * weights.size * weights.itemsize * ((way + 2) ** 2 - 9) // 9
+
+
+def _ways(kernel: Kernel, processor: Processor) -> list[int]:
+    if not isinstance(kernel.core, Contraction):
+        return []
+    data, weights, *_ = kernel.inputs
+    if (
+        [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] != [(3, 1, 1)] * 2
+        or kernel.core.batch
+        or not weights.buffer.static
+        or symbols_in([weights])
+        or kernel.out.buffer.static
+        or min(weights.shape[-2:]) < _FEWEST_CHANNELS
+    ):
+        return []
+    if (data.dtype, weights.dtype) == ("int16", "int8"):
+        return [2] if kernel.core.depth <= _MOST_INTEGER_CHANNELS else []
+    if not data.dtype == weights.dtype == "float32":
+        return []
+    has_registers = processor.registers >= 32 and not processor.by_element and not kernel.symbols
+    is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_IN_REGISTERS
+    return [
+        *POINTS,
+        *(EACH_CALL + tile for tile in POINTS),
+        *[IN_REGISTERS + 4] * (has_registers and is_wide),
+    ]
+
+
+def _costs(kernel: Kernel, processor: Processor) -> dict[int, float]:
+    """Of the ways that the rule considers, in multiply-adds."""
+    costs: dict[int, float] = {0: typical(kernel.out.size * kernel.steps)}
+    for way in _ways(kernel, processor):
+        images, height, width, columns = map(typical, kernel.out.shape)
+        depth, tile = kernel.inputs[0].shape[-1], way % EACH_CALL
+        tiles = images * ceil_div(height, tile) * ceil_div(width, tile)
+        if way > IN_REGISTERS:
+            uses = ceil_div(tiles, IN_REGISTERS_ROWS) * IN_REGISTERS_ROWS * _IN_REGISTERS_COST
+        elif tiles < _FEWEST_TILES:
+            continue
+        else:
+            uses = tiles + (
+                _WIDENING_COST if kernel.inputs[1].dtype == "int8" else _TRANSFORMING_COST * (way > tile)
+            )
+        costs[way] = (tile + 2) ** 2 * (uses * depth * columns + tiles * _TRANSFORM_COST * (depth + columns))
+    return costs
+
+
+def _best(kernel: Kernel, costs: dict[int, float], compact: bool) -> int:
+    return min((way for way in costs if not (compact and _growth(kernel, way))), key=costs.__getitem__)
