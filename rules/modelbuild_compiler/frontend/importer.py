@@ -167,8 +167,6 @@ def _import(
                 outputs.append(_spec(declared.name, shape(results[-1]), wanted))
             result = builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
         builder.emit_func_output(result)
-    if as_source and importer.counts.origins:
-        raise CompileError(f"{SOURCE_FORM} has fixed sizes, and a shape depends on values. {USE_A_CUBIN}")
     names = _count_names(graph, results, importer.counts)
     if limits is None and (found := {count: most[name] for count, name in names.items() if name in most}):
         return _import(model, dims, as_source, found)
@@ -212,6 +210,8 @@ class _Importer:
                 attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
                 given = Node(self.builder, self._opset, node, inputs, attributes, self.counts, self._inline)
                 results = self._convert(given, values)
+                if self._as_source and self.counts.origins:
+                    raise CompileError(f"{SOURCE_FORM} has no sizes that depend on values. {USE_A_CUBIN}")
                 if any(node.output[len(results) :]):
                     raise CompileError(f"only its first {len(results)} outputs are supported")
                 values.update((n, self.widen(r)) for n, r in zip(node.output, results, strict=False) if n)

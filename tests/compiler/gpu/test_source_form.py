@@ -125,11 +125,16 @@ def test_what_only_a_cubin_can_have_is_refused_by_name():
         scheduled(graph)
     assert "the extra `cuda`" in refusal.value.advice
 
-    for operator, operands, name in [
-        ("ReduceMax", lambda graph: [graph.input(3, dtype="bool")], "max of .*bool"),
-        ("RMSNormalization", lambda graph: [graph.input(4), graph.weight(4)], "rms_norm"),
+    for operator, operands, words in [
+        ("ReduceMax", lambda graph: [graph.input(3, dtype="bool")], "source form cannot have max of .*bool"),
+        ("Range", lambda graph: [0, graph.given(5), 1], r"node \d \(Range\): .*source form has no"),
+        (
+            "RMSNormalization",
+            lambda graph: [graph.input(4), graph.weight(4)],
+            "source form cannot have rms_norm",
+        ),
     ]:
         graph = Graph(opset=23)
         graph.check(graph.op(operator, *operands(graph)))
-        with pytest.raises(CompileError, match=f"source form cannot have {name}"):
+        with pytest.raises(CompileError, match=words):
             scheduled(graph)
