@@ -2,7 +2,8 @@
 
     python benchmarks/zoo.py FOLDER [NAME...]    # builds, compares, times, and prints the table
 
-What FOLDER already holds is not done again, so delete a model's folder to redo it.
+What FOLDER records is not done again without --redo, except a failure that is named.
+docs/zoo.md says what to install.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from zoo_models import MODELS, Model
 from modelbuild.runtime import load
 from modelbuild.runtime.api import read_manifest
 
-LIBRARY, FEED = "out/deploy/host", "feed.npz"
+SAMPLE = "sample.npz"
 
 
 class Failed(Exception):
@@ -38,13 +39,15 @@ def modelbuild(workspace: Path, *arguments: str) -> str:
 def build(model: Model, workspace: Path) -> dict[str, Any]:
     if not (workspace / "buildfile.toml").exists():
         modelbuild(workspace, "init", *(model.source(workspace) if callable(model.source) else model.source))
-    modelbuild(workspace, "build", "-j1", "//deploy/...", "//model:onnx")
-    library, inputs = load(workspace / LIBRARY), read_manifest(workspace / LIBRARY).inputs
+    modelbuild(workspace, "build", "-j1", f"//{model.package}:host", "//model:onnx")
+    folder = workspace / "out" / model.package / "host"
+    library, inputs = load(folder), read_manifest(folder).inputs
     errors, peaks = {}, {}
     for number, (given, expected) in enumerate(model.calls(workspace)):
         feed = {spec.name: given[spec.name] for spec in inputs}
         if not number:
-            np.savez(workspace / FEED, **feed)
+            # As one sample, whatever the inputs' first axes are.
+            np.savez(workspace / SAMPLE, **{name: array[np.newaxis] for name, array in feed.items()})
         try:
             actual = library(**feed)
         except Exception as error:
@@ -58,12 +61,9 @@ def build(model: Model, workspace: Path) -> dict[str, Any]:
     return {"error": error} | ({} if error <= model.tolerance else {"failure": "it gives other numbers"})
 
 
-def time(workspace: Path, seconds: float) -> dict[str, Any]:
-    with np.load(workspace / FEED) as feed:
-        # As one sample, whatever the inputs' first axes are.
-        np.savez(workspace / "sample.npz", **{name: array[np.newaxis] for name, array in feed.items()})
-    options = ["--input", "sample.npz", "--no-pytorch", "--json", "--seconds", str(seconds)]
-    return json.loads(modelbuild(workspace, "bench", "//deploy:host", *options))
+def time(model: Model, workspace: Path, seconds: float) -> dict[str, Any]:
+    options = ["--input", SAMPLE, "--no-pytorch", "--json", "--seconds", str(seconds)]
+    return json.loads(modelbuild(workspace, "bench", f"//{model.package}:host", *options))
 
 
 def milliseconds(value: float) -> str:
@@ -91,6 +91,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {' '.join(MODELS)}")
     parser.add_argument("--no-timing", action="store_true", help="leave that for when the machine is idle")
+    parser.add_argument("--redo", choices=["all", "timing"], help="also for models that have passed")
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each model")
     args = parser.parse_args()
     if unknown := set(args.names) - MODELS.keys():
@@ -101,13 +102,18 @@ def main() -> int:
         (workspace := args.folder.absolute() / name).mkdir(parents=True, exist_ok=True)
         record = workspace / "result.json"
         result = results[name] = json.loads(record.read_text()) if record.exists() else {}
+        if args.redo == "all" or ("failure" in result and not args.redo and args.names):
+            result.clear()
+        if args.redo:
+            result.pop("bench", None)
         try:
             result |= {} if result else build(MODELS[name], workspace)
             if not args.no_timing and not result.keys() & {"bench", "failure"}:
-                result["bench"] = time(workspace, args.seconds)
+                result["bench"] = time(MODELS[name], workspace, args.seconds)
         except Failed as failure:
             result["failure"] = str(failure)
         record.write_text(json.dumps(result))
+        print(f"{name}: {result.get('failure', 'passes')}", file=sys.stderr)
     print(table(results))
     return int(20 * sum("failure" in result for result in results.values()) > len(results))
 

@@ -16,6 +16,7 @@ Arrays = dict[str, np.ndarray]
 Call = tuple[Arrays, Arrays]
 
 PHOTOS = Path(__file__).resolve().parent.parent / "examples/resnet-18/photos/test"
+RECORDINGS = Path("/usr/share/pocketsphinx/test/data/librivox")
 VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 QUESTION = "Where does the night train to Vienna leave from?"
 PASSAGE = (
@@ -34,6 +35,8 @@ class Model:
     calls: Callable[[Path], Iterator[Call]]
     #: The largest error that passes, as a fraction of the output's largest magnitude.
     tolerance: float = 1e-3
+    #: The package of the library.
+    package: str = "deploy"
 
 
 def photos() -> list[Image.Image]:
@@ -50,21 +53,12 @@ def page() -> Image.Image:
     return image
 
 
-def voice() -> Any:
-    from huggingface_hub import hf_hub_download
-    from piper import PiperVoice
+def speech() -> list[np.ndarray]:
+    """Two sentences of an audiobook, at 16 kHz."""
+    from scipy.io import wavfile
 
-    return PiperVoice.load(hf_hub_download(VOICES, VOICE), hf_hub_download(VOICES, f"{VOICE}.json"))
-
-
-def speech(text: str) -> np.ndarray:
-    """At 16 kHz, as the voice speaks it without its noise."""
-    from piper import SynthesisConfig
-    from scipy.signal import resample_poly
-
-    chunks = list(voice().synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0)))
-    audio = np.concatenate([chunk.audio_float_array for chunk in chunks])
-    return resample_poly(audio, 16000, chunks[0].sample_rate).astype(np.float32)
+    paths = (RECORDINGS / f"sense_and_sensibility_01_austen_64kb-{n}.wav" for n in ("0880", "0870"))
+    return [wavfile.read(path)[1].astype(np.float32) / 32768 for path in paths]
 
 
 def arrays(tensors: Any) -> Arrays:
@@ -159,30 +153,32 @@ def audio(name: str) -> Iterator[Any]:
     from transformers import AutoFeatureExtractor
 
     extractor = AutoFeatureExtractor.from_pretrained(name)
-    return (extractor(speech(text), sampling_rate=16000, return_tensors="pt") for text in (QUESTION, PASSAGE))
+    return (extractor(sound, sampling_rate=16000, return_tensors="pt") for sound in speech())
 
 
 def dictation(name: str) -> Iterator[Any]:
     from transformers import AutoTokenizer
 
-    begun = AutoTokenizer.from_pretrained(name)(" Where does the night", return_tensors="pt")["input_ids"]
+    begun = AutoTokenizer.from_pretrained(name)(" He was not an", return_tensors="pt")["input_ids"]
     return ({**features, "decoder_input_ids": begun[:, :-1]} for features in audio(name))
 
 
-def classified(model: Any, transform: Any) -> Iterator[Call]:
+def classified(model: Any, transform: Any, package: str = "deploy") -> Iterator[Call]:
     for photo in photos():
         batch = transform(photo)[np.newaxis]
-        yield {"x": batch.numpy()}, {"output": model.eval()(batch).numpy(force=True)}
+        given = {"x": batch.numpy()} if package == "deploy" else {"x": np.asarray(photo)}
+        yield given, {"output": model.eval()(batch).numpy(force=True)}
 
 
-def of_timm(name: str) -> Model:
+def of_timm(name: str, package: str = "deploy") -> Model:
     def calls(_: Path) -> Iterator[Call]:
         import timm
 
         model = timm.create_model(f"hf-hub:{name}", pretrained=True)
-        return classified(model, timm.data.create_transform(**timm.data.resolve_model_data_config(model)))
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        return classified(model, transform, package)
 
-    return Model("image classifier", (name,), calls)
+    return Model("image classifier", (name,), calls, package=package)
 
 
 def resnet() -> tuple[Any, Any]:
@@ -231,6 +227,7 @@ def ocr(stage: str, _: Path) -> Iterator[Call]:
     from rapidocr import RapidOCR
 
     engine = RapidOCR(params={"Rec.rec_batch_num": 1})
+    engine(page())  # Its stages load when they are first used.
     with recorded(getattr(engine, stage).session.session) as calls:
         engine(page())
     yield from calls
@@ -242,7 +239,7 @@ def voice_activity(_: Path) -> Iterator[Call]:
 
     model, pause = load_silero_vad(onnx=True), np.zeros(8000, np.float32)
     with recorded(model.session) as calls:
-        get_speech_timestamps(torch.tensor(np.concatenate([pause, speech(QUESTION), pause])), model)
+        get_speech_timestamps(torch.tensor(np.concatenate([pause, speech()[0], pause])), model)
     yield from calls
 
 
@@ -251,8 +248,10 @@ def spoken(workspace: Path) -> Iterator[Call]:
     import onnx
     import onnxruntime
     from huggingface_hub import hf_hub_download
+    from piper import PiperVoice
 
-    speaker, built = voice(), onnx.load(workspace / "out/model/onnx/model.onnx")
+    speaker = PiperVoice.load(hf_hub_download(VOICES, VOICE), hf_hub_download(VOICES, f"{VOICE}.json"))
+    built = onnx.load(workspace / "out/model/onnx/model.onnx")
     for text in (QUESTION, "Thanks!"):
         original = onnx.load(hf_hub_download(VOICES, VOICE))
         draws = [node for node in original.graph.node if node.op_type == "RandomNormalLike"]
@@ -291,8 +290,9 @@ MODELS = {
         tokens,
     ),
     "t5-small": pretrained("encoder-decoder", "google-t5/t5-small", "ForSeq2SeqLM", translation),
-    "resnet-18": pretrained("image classifier", "microsoft/resnet-18", "ForImageClassification", pixels),
+    "resnet-50": pretrained("image classifier", "microsoft/resnet-50", "ForImageClassification", pixels),
     "timm-resnet18": of_timm("timm/resnet18.a1_in1k"),
+    "timm-resnet18-photo": of_timm("timm/resnet18.a1_in1k", "photo"),
     "timm-mobilenetv3": of_timm("timm/mobilenetv3_small_100.lamb_in1k"),
     "torchvision-resnet18": saved_resnet("resnet18-f37072fd.pth"),
     "resnet18-pt2": saved_resnet("resnet18.pt2"),
