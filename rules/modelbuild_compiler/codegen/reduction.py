@@ -11,10 +11,15 @@ from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Reduction
 from modelbuild_compiler.ir.view import View, coalesce
 from modelbuild_compiler.sizes import typical, upper, varies
-from modelbuild_compiler.target.processor import Processor
+from modelbuild_compiler.target.processor import CACHE_LINE, Processor
+
+#: How many bytes ahead of a sum its weights are fetched. A processor's own prefetching stops at each page.
+_AHEAD = 4096
 
 
-def write(writer: Writer, kernel: Kernel, processor: Processor, vectors: int, parallel: int) -> None:
+def write(
+    writer: Writer, kernel: Kernel, processor: Processor, vectors: int, parallel: int, prefetch: int = 0
+) -> None:
     assert isinstance(kernel.core, Reduction)
     rank = kernel.out.rank
     kept = [view.splice(rank, view.rank) for view in kernel.inputs]
@@ -27,7 +32,7 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, vectors: int, pa
     task_vectors = ceil_div(64, max(1, typical(kernel.steps)))
     for locate, lanes in sweep(writer, views, 1 if along else width, parallel, task_vectors):
         _write_result(
-            writer, kernel, kept, reduced, locate, width if along else lanes, processor.lanes, along
+            writer, kernel, kept, reduced, locate, width if along else lanes, processor.lanes, along, prefetch
         )
 
 
@@ -40,6 +45,7 @@ def _write_result(
     width: int,
     lanes: int,
     along: bool,
+    prefetch: int,
 ) -> None:
     """One result if `width` lanes lie `along` the reduced axis, or else one each. `lanes` are a vector's."""
     assert isinstance(kernel.core, Reduction)
@@ -49,12 +55,13 @@ def _write_result(
 
     def accumulate(into: Variable, position: list[Expr]) -> None:
         count = lanes_of(into.value)
-        elements = [
-            writer.load(
-                view.buffer, start + dot(position, view.strides), count, view.strides[-1] if along else stride
-            )
-            for view, (start, stride) in zip(reduced, starts, strict=True)
-        ]
+        elements = []
+        for view, (start, stride) in zip(reduced, starts, strict=True):
+            offset = start + dot(position, view.strides)
+            if prefetch and view.buffer.static:
+                for line in range(_AHEAD, _AHEAD + count * view.itemsize, CACHE_LINE):
+                    writer.prefetch(view.buffer, offset + line // view.itemsize)
+            elements.append(writer.load(view.buffer, offset, count, view.strides[-1] if along else stride))
         value = evaluate(writer, core.body, locate, count, elements)
         into.set(combine(spread(value, count), into.value))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.feedback import PAST, SOURCE, TOKENS, Generation
+from modelbuild_compiler.schedule.screening import FIRST_LOGIT, LOGITS
 
 
 def generation_source(plan: Plan, settings: Generation) -> Iterator[str]:
@@ -14,6 +15,9 @@ def generation_source(plan: Plan, settings: Generation) -> Iterator[str]:
         "SOURCE": places.get(SOURCE, -1),
         "HAS_SOURCE": int(settings.source is not None),
         "ENCODES": int(plan.encode is not None),
+        "SCREENS": int(bool(plan.head)),
+        "FIRST_LOGIT": places.get(FIRST_LOGIT, -1),
+        "LOGITS": places.get(LOGITS, -1),
         "FORCED_FIRST": -1 if settings.forced_first is None else settings.forced_first,
         "FORCED_LAST": -1 if settings.forced_last is None else settings.forced_last,
         "MIN_LENGTH": settings.min_length,

@@ -2,7 +2,8 @@
 
 `run` calls the kernels that depend on an input. With separate parameters, `prepare` calls the others when a
 model is opened: it folds, transforms and packs. With embedded ones that happens at build time.
-In a generator, `encode` calls the kernels that depend on its source and not on its tokens.
+In a generator, `encode` calls the kernels that depend on its source and not on its tokens. `score` and
+`bound` call those of its head.
 """
 
 from collections import Counter
@@ -100,8 +101,10 @@ class Plan:
         self.symbols = [s for s in dict.fromkeys([*given, *found]) if size_buffer(s) not in self._places]
         self._places |= {size_buffer(s): Location(SIZES, 8 * n) for n, s in enumerate(self.symbols)}
 
-        weights = [buffer for buffer in _reads(dynamic) if buffer.static and buffer not in self._places]
-        constants = [buffer for buffer in _reads(program.kernels) if buffer in program.constants]
+        head = program.head
+        bounding = head.bounding if head else ()
+        weights = [b for b in _reads([*dynamic, *bounding]) if b.static and b not in self._places]
+        constants = [b for b in _reads([*program.kernels, *bounding]) if b in program.constants]
         #: The offset of each buffer in the image. They lie in the order that they are read.
         self.image, self.image_bytes = self._store(constants if separate else weights, IMAGE)
         _, self.prepared_bytes = self._store([b for b in weights if b not in self._places], PREPARED)
@@ -111,6 +114,7 @@ class Plan:
         made = {buffer for kernel in once for buffer in kernel.writes}
         encoded = [buffer for buffer in _reads(each_time) if buffer in made]
         kept = [*(before.buffer for before, _ in program.state), *program.caches, *encoded]
+        kept += [head.hidden] if head else []
         offsets, self.kept_bytes = self._store([b for b in kept if b not in self._places], KEPT)
         self._places |= {
             after.buffer: Location(NEXT, offsets[before.buffer]) for before, after in program.state
@@ -118,16 +122,17 @@ class Plan:
         self.encode = self._entry(once, encoded) if once else None
         results = [*(view.buffer for view in program.results), *map(size_buffer, symbols_in(program.outputs))]
         self.run = self._entry(each_time, results)
+        self.head = {"score": self._entry([head.exact]), "bound": self._entry(bounding)} if head else {}
 
     @property
     def entries(self) -> dict[str, EntryPoint]:
-        named = {"run": self.run, "prepare": self.prepare, "encode": self.encode}
+        named = {"run": self.run, "prepare": self.prepare, "encode": self.encode, **self.head}
         return {name: entry for name, entry in named.items() if entry}
 
     @property
     def running(self) -> list[EntryPoint]:
         """The entries that share an instance's arena and threads."""
-        return [entry for entry in (self.run, self.encode) if entry]
+        return [entry for entry in (self.run, self.encode, *self.head.values()) if entry]
 
     @property
     def keeps_state(self) -> bool:

@@ -125,6 +125,14 @@ class Value:
 Function = Callable[..., Value]
 
 
+def rewritten(formula: Formula, change: Callable[[Value], Value]) -> Formula:
+    """`change` is given each term, on operands that it has already changed."""
+    values: list[Value] = []
+    for term in formula:
+        values.append(change(Value(term, tuple(values[arg] for arg in term.args))))
+    return values[-1].formula()
+
+
 def constant(number: Extent | float, dtype: str) -> Value:
     if varies(number):
         return Value(Term("constant", "int64", value=(number,))).cast(dtype)

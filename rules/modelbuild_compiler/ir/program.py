@@ -1,7 +1,8 @@
 """A list of kernels in the order that they run, and the operations that append to it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 
@@ -26,6 +27,21 @@ from modelbuild_compiler.sizes import (
 #: An axis shorter than this is not worth keeping innermost.
 _SHORT_AXIS = 8
 
+#: Takes a row or a column from a copy of a matrix. It is given a view with stride 1 where the result moves
+#: along that, an index, and the axis of the matrix that the index is for.
+LookUp = Callable[[View, Value, int], Value]
+
+
+@dataclass(frozen=True)
+class Head:
+    """Kernels that a generator can call after a run. They write its logits, and read only `hidden` of it."""
+
+    hidden: Buffer
+    #: Computes some of the logits. A run ends with it too.
+    exact: Kernel
+    #: Put an upper bound in the place of each.
+    bounding: tuple[Kernel, ...]
+
 
 class Program:
     """`inputs`, `parameters` and `outputs` are dense. Asking twice for one result appends one kernel."""
@@ -42,8 +58,9 @@ class Program:
         self.expanded: set[Buffer] = set()
         self.constants: dict[Buffer, np.ndarray] = {}
         self.kernels: list[Step] = []
-        #: Static matrices [K, N], and the panels [N / width, K / group, width, group] that products read.
-        self.packed: dict[View, View] = {}
+        #: Static matrices [K, N] of which a product reads a copy in a form of its own.
+        self.copies: dict[View, LookUp] = {}
+        self.head: Head | None = None
         #: For each buffer, the name of the node that it was made for, and its kernel before any fusion.
         self.origins: dict[Buffer, tuple[str, Step]] = {}
         #: The program that this one is a schedule of.

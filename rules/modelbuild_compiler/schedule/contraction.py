@@ -1,6 +1,7 @@
 """The register tile, the blocking and the packed weights of a matrix product or convolution."""
 
 from dataclasses import replace
+from functools import partial
 from math import gcd, prod
 
 from modelbuild_compiler.ir.extents import ceil_div, divisors
@@ -9,6 +10,7 @@ from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.schedule.tying import in_panels
 from modelbuild_compiler.sizes import Extent, typical, upper, varies
 from modelbuild_compiler.target.dot import dot_for
 from modelbuild_compiler.target.processor import Processor
@@ -135,6 +137,6 @@ def _pack(program: Program, weights: View, width: int, group: int, batch: int) -
     last = padded.rank - 1
     parts = padded.split(last, columns // width, width).split(last - 1, depth // group, group)
     packed = program.dense(parts.move(last, -1).move(last, batch))
-    if weights.rank == 2 and weights.buffer.static:
-        program.packed[weights] = packed
+    if weights.rank == 2 and weights.buffer.static and packed.buffer != weights.buffer:
+        program.copies[weights] = partial(in_panels, program, weights, packed)
     return packed.broadcast((*weights.shape[:batch], *packed.shape[batch:]))

@@ -12,12 +12,13 @@ from modelbuild_compiler.schedule import (
     pointwise,
     recurrence,
     reduction,
+    screening,
     stencil,
     winograd,
 )
 from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule, processor_for
 from modelbuild_compiler.schedule.requantizing import shortened
-from modelbuild_compiler.schedule.tying import look_up_in_panels
+from modelbuild_compiler.schedule.tying import look_up_in_copies
 from modelbuild_compiler.schedule.winograd_ways import without_room
 from modelbuild_compiler.target.processor import Processor
 
@@ -45,7 +46,10 @@ def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[K
     program = lowered.for_scheduling()
     compact = without_room(lowered, processor)
     for kernel in lowered.kernels:
-        if isinstance(kernel, Kernel):
+        if isinstance(kernel, Kernel) and screening.is_head(lowered, kernel):
+            scheduling = Scheduling(program, processor, by_rule)
+            _append_with_helpers(program, processor, partial(screening.schedule, kernel, scheduling))
+        elif isinstance(kernel, Kernel):
             key = kernel.anonymous()
             append_scheduled(program, kernel, processor, choosers.get(key, by_rule), key in compact)
             # Afterwards, so that records name the same kernels and code with it as without.
@@ -54,7 +58,7 @@ def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[K
             program.kernels.append(kernel)
         if isinstance(kernel, cores.Control) and kernel.kind == "repeat":
             program.forget()
-    look_up_in_panels(program)
+    look_up_in_copies(program)
     return program
 
 

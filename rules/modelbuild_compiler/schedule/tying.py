@@ -1,30 +1,50 @@
 """Stores a weight once when it is both a table and a product's operand, as tied embeddings are.
 
-The product needs it packed, and reads all of it. A look-up reads a few rows, so it finds them in the panels.
+The product needs it in a form of its own, and reads all of it. A look-up reads a few rows, so it finds them
+in that form.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from modelbuild_compiler.ir.formula import Term
+from modelbuild_compiler.ir import formula
+from modelbuild_compiler.ir.formula import Term, Value
 from modelbuild_compiler.ir.kernel import Kernel, Step
-from modelbuild_compiler.ir.program import Program
+from modelbuild_compiler.ir.program import LookUp, Program
 from modelbuild_compiler.ir.view import View
 
 
-def look_up_in_panels(program: Program) -> None:
+def look_up_in_copies(program: Program) -> None:
     """For a scheduled program. It changes a table's readers only if none is left that needs its own copy."""
-    for matrix, packed in program.packed.items():
+    for matrix, look_up in program.copies.items():
         readers = {
             position: kernel
             for position, kernel in enumerate(program.kernels)
             if matrix.buffer in kernel.reads and not kernel.writes[0].static
         }
-        if packed.buffer != matrix.buffer and all(_only_looks_up(k, matrix) for k in readers.values()):
+        if all(_only_looks_up(kernel, matrix) for kernel in readers.values()):
             for position, kernel in readers.items():
                 assert isinstance(kernel, Kernel)
-                program.kernels[position] = _redirected(program, kernel, matrix, packed)
+                redirected = formula.rewritten(kernel.formula, partial(_redirected, matrix, look_up))
+                program.kernels[position] = replace(kernel, formula=redirected)
+
+
+def in_panels(program: Program, matrix: View, packed: View, along: View, chosen: Value, axis: int) -> Value:
+    """A `LookUp` in [N / width, K / group, width, group]."""
+    dtype = "int32" if packed.buffer.size < 2**31 else "int64"
+    (_, _, width, group), strides = packed.shape, packed.strides
+    rows, columns = (np.arange(extent, dtype=dtype) for extent in matrix.shape)
+    # An element lies at the sum of its row's offset and its column's.
+    offsets = [
+        program.constant(rows // group * strides[1] + rows % group * strides[3]),
+        program.constant(columns // width * strides[0] + columns % width * strides[2]),
+    ]
+    nowhere = replace(along, strides=(0,) * along.rank)
+    start = formula.take(replace(nowhere, buffer=offsets[axis].buffer), chosen, 1, offsets[axis].size)
+    place = start + formula.load(replace(along, buffer=offsets[1 - axis].buffer))
+    return formula.take(replace(nowhere, buffer=packed.buffer), place, 1, packed.buffer.size)
 
 
 def _only_looks_up(kernel: Step, matrix: View) -> bool:
@@ -44,31 +64,11 @@ def _chosen_axis(term: Term, matrix: View) -> int | None:
     return next((axis for axis in (0, 1) if [term.value, *moving] == [axes[axis], axes[1 - axis]]), None)
 
 
-def _redirected(program: Program, kernel: Kernel, matrix: View, packed: View) -> Kernel:
-    dtype = "int32" if packed.buffer.size < 2**31 else "int64"
-    (_, _, width, group), strides = packed.shape, packed.strides
-    rows, columns = (np.arange(extent, dtype=dtype) for extent in matrix.shape)
-    # An element lies at the sum of its row's offset and its column's.
-    offsets = [
-        program.constant(rows // group * strides[1] + rows % group * strides[3]),
-        program.constant(columns // width * strides[0] + columns % width * strides[2]),
-    ]
-    terms: list[Term] = []
-    moved: list[int] = []
-    for term in kernel.formula:
-        term = replace(term, args=tuple(moved[arg] for arg in term.args))
-        if term.view and term.view.buffer == matrix.buffer:
-            axis, shape, start = _chosen_axis(term, matrix), term.view.shape, len(terms)
-            assert axis is not None
-            chosen, other = offsets[axis], offsets[1 - axis]
-            nowhere, along = (0,) * len(shape), tuple(int(bool(stride)) for stride in term.view.strides)
-            terms += [
-                Term("take", dtype, term.args, View(chosen.buffer, shape, nowhere), (1, chosen.size)),
-                Term("load", dtype, view=View(other.buffer, shape, along)),
-                Term("add", dtype, (start, start + 1)),
-            ]
-            view = View(packed.buffer, shape, nowhere)
-            term = Term("take", term.dtype, (start + 2,), view, (1, packed.buffer.size))
-        moved.append(len(terms))
-        terms.append(term)
-    return replace(kernel, formula=tuple(terms))
+def _redirected(matrix: View, look_up: LookUp, value: Value) -> Value:
+    view = value.term.view
+    if not view or view.buffer != matrix.buffer:
+        return value
+    axis = _chosen_axis(value.term, matrix)
+    assert axis is not None
+    along = View(view.buffer, view.shape, tuple(int(bool(stride)) for stride in view.strides))
+    return look_up(along, value.operands[0], axis)

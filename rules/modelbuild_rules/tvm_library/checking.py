@@ -36,7 +36,7 @@ from modelbuild_rules.tvm_library.execution import (
     sibling_of,
     unrunnable,
 )
-from modelbuild_rules.tvm_library.sequences import calls_for
+from modelbuild_rules.tvm_library.sequences import calls_for, check_greedy_tokens
 from modelbuild_rules.tvm_library.steps import RunArguments, RunResults
 
 #: How far a self-test's outputs may be from the golden ones. A device's own libm moves the last bits.
@@ -118,6 +118,8 @@ def _check_sequence(context: Context, library: Path, manifest: Manifest, model: 
         raise ActionError(
             "\n  ".join([f"TVM does not match ONNX Runtime in {start} seeded calls in a row:", *problems])
         )
+    if feedback.generation and runner is NATIVE:
+        check_greedy_tokens(library, manifest, feedback.generation, calls.feeds[0])
     verified = "no" if stand_in else runner.name
     RunResults(verified=verified, calls_checked=len(calls.feeds), tokens_checked=calls.tokens).report(context)
     if runner is NATIVE and not stand_in and not manifest.device.cuda:

@@ -2,24 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from modelbuild.api import Context
+from modelbuild.api import ActionError, Context
 from modelbuild.runtime.api import Manifest
 from modelbuild_compiler.dims import Dims
-from modelbuild_compiler.feedback import SOURCE, TOKENS, Feedback
+from modelbuild_compiler.feedback import SOURCE, TOKENS, Feedback, Generation
 from modelbuild_rules.shared.checks import texts
 from modelbuild_rules.shared.checks.samples import Feed, Samples, read_dataset, samples_for, seeded_samples
 from modelbuild_rules.shared.checks.signature import signature_of
 from modelbuild_rules.shared.checks.sizes import size_cases
 from modelbuild_rules.shared.checks.stateful import StatefulReference
 from modelbuild_rules.shared.graphs.files import OnnxModel
+from modelbuild_rules.shared.libraries.loading import load_here
 
 _SEEDED_ROUNDS = 8
 #: Tokens times weights, up to which a generator's context is filled: about a minute's work at the worst.
 _NATIVE_WORK, _EMULATED_WORK = 10**12, 10**9
 _FEWEST_TOKENS = 14
+_GREEDY_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,19 @@ def calls_for(
         )
     sizes = {name: size for name, size in dims.items() if isinstance(size, int) and not feedback.generation}
     return Calls(own, samples, feedback, sizes, tokens)
+
+
+def check_greedy_tokens(library: Path, manifest: Manifest, generation: Generation, feed: Feed) -> None:
+    """Greedy decoding computes only some logits, with kernels that no call has run. `top_k` computes all."""
+    assert manifest.context
+    model, count = load_here(library), min(_GREEDY_TOKENS, manifest.context - 1)
+    prompt: dict[str, Any] = {**feed, generation.tokens: feed[generation.tokens][:, :1]}
+    screened, plain = (
+        model.generate(**prompt, max_new_tokens=count, top_k=top_k, stop_tokens=())[0].tolist()
+        for top_k in (None, 1)
+    )
+    if screened != plain:
+        raise ActionError(f"the library's greedy tokens are {screened}, but its logits give {plain}")
 
 
 def _of_generator(

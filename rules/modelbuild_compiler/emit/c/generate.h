@@ -1,6 +1,13 @@
 /* A generator's calls: what its cache holds, and the loop over tokens. */
 #pragma once
 
+/* `mb_weigh` leaves in `logits` what the next token is chosen from. */
+#if MB_SCREENS
+#include "screening.h"
+#else
+static void mb_weigh(MB_NAME(model) * model) { mb_constrain(&model->sequence); }
+#endif
+
 static int mb_are_tokens(const int64_t *tokens, size_t count) {
   for (size_t i = 0; i < count; i++)
     if (tokens[i] < 0 || tokens[i] >= MB_VOCABULARY) return 0;
@@ -37,8 +44,9 @@ static int mb_encode(MB_NAME(model) * model, const void *source, int64_t length)
   return (void)model, (void)source, (void)length, 0;
 }
 
-/* Computes the tokens that are not in the cache yet, as many at a time as the arena has room for. */
-static int mb_catch_up(MB_NAME(model) * model, void *logits) {
+/* Computes the tokens that are not in the cache yet, as many at a time as the arena has room for.
+ * A library that screens its logits leaves them out unless they are `wanted`. */
+static int mb_catch_up(MB_NAME(model) * model, void *logits, int wanted) {
   mb_sequence *self = &model->sequence;
   int64_t given = model->sizes[MB_TOKENS];
   int code = 0;
@@ -47,11 +55,15 @@ static int mb_catch_up(MB_NAME(model) * model, void *logits) {
     model->sizes[MB_PAST] = (int64_t)self->cached;
     model->sizes[MB_TOKENS] = mb_smaller((int64_t)(self->length - self->cached), mb_ranges[MB_TOKENS].max);
     model->bases[MB_INPUTS + MB_HAS_SOURCE] = self->tokens + self->cached;
+#if MB_SCREENS
+    int is_last = self->cached + (size_t)model->sizes[MB_TOKENS] == self->length;
+    model->sizes[MB_FIRST_LOGIT] = 0, model->sizes[MB_LOGITS] = wanted && is_last ? MB_VOCABULARY : 0;
+#endif
     if (!(code = mb_perform(model, &mb_run_entry))) self->cached += (size_t)model->sizes[MB_TOKENS];
   }
   model->sizes[MB_TOKENS] = given;
   if (code) mb_forget(self);
-  return code;
+  return (void)wanted, code;
 }
 
 static int mb_call_once(MB_NAME(model) * model) {
@@ -64,7 +76,7 @@ static int mb_call_once(MB_NAME(model) * model) {
   if (count > MB_CONTEXT - self->length) return MB_CODE(ERROR_CONTEXT);
   memcpy(self->tokens + self->length, tokens, count * sizeof *tokens);
   self->length += count, self->is_going = 0;
-  return mb_catch_up(model, (void *)model->bases[MB_OUTPUTS]);
+  return mb_catch_up(model, (void *)model->bases[MB_OUTPUTS], 1);
 }
 
 /* Starts a decoder by the model's own settings. Each position has a list of the tokens that it may have. */
@@ -72,7 +84,7 @@ static int mb_start_decoder(MB_NAME(model) * model) {
   mb_sequence *self = &model->sequence;
   mb_forget(self);
   for (const int32_t *choice = mb_start_tokens; *choice >= 0; choice++) {
-    int code = choice[1] < 0 ? 0 : mb_catch_up(model, self->logits), best = *choice;
+    int code = choice[1] < 0 ? 0 : mb_catch_up(model, self->logits, 1), best = *choice;
     if (code) return code;
     while (*++choice >= 0) best = self->logits[*choice] > self->logits[best] ? *choice : best;
     self->tokens[self->length++] = best;
@@ -111,16 +123,19 @@ static int mb_begin(MB_NAME(model) * model, const MB_NAME(request) * request) {
   self->prompt = self->length, self->max_new_tokens = request->max_new_tokens, self->random = request->seed;
   self->temperature = request->temperature, self->top_k = request->top_k, self->top_p = request->top_p;
   self->is_going = 1;
-  return mb_catch_up(model, self->logits);
+  return mb_catch_up(model, self->logits, 0);
 }
 
 static int mb_advance(MB_NAME(model) * model, int64_t *token) {
   mb_sequence *self = &model->sequence;
   *token = MB_CODE(END);
   if (!self->is_going) return 0;
-  int code = self->length == MB_CONTEXT ? MB_CODE(ERROR_CONTEXT) : mb_catch_up(model, self->logits);
+  int code = self->length == MB_CONTEXT ? MB_CODE(ERROR_CONTEXT) : mb_catch_up(model, self->logits, 0);
   if (code) return code;
-  *token = mb_choose(self);
+  if ((*token = mb_forced(self)) < 0) {
+    mb_weigh(model);
+    *token = mb_choose(self);
+  }
   self->tokens[self->length++] = *token;
   self->is_going = !self->stops[*token] && self->length - self->prompt != self->max_new_tokens;
   return 0;

@@ -24,6 +24,8 @@ static void mb_suppress(float *logits, const int32_t *tokens) {
   for (; *tokens >= 0; tokens++) logits[*tokens] = MB_NEVER;
 }
 
+static float mb_penalized(float logit) { return logit < 0 ? logit * MB_REPETITION_PENALTY : logit / MB_REPETITION_PENALTY; }
+
 /* The model's own settings, in the order in which `transformers` applies them. */
 static void mb_constrain(mb_sequence *self) {
   const int64_t *tokens = self->tokens;
@@ -33,8 +35,7 @@ static void mb_constrain(mb_sequence *self) {
     /* A token is marked in the heap's room, so that it is penalized once. */
     for (size_t i = 0; i < length; i++) self->heap[tokens[i]] = 1;
     for (size_t i = 0; i < length; i++) {
-      float *logit = &logits[tokens[i]];
-      if (self->heap[tokens[i]]) *logit = *logit < 0 ? *logit * MB_REPETITION_PENALTY : *logit / MB_REPETITION_PENALTY;
+      if (self->heap[tokens[i]]) logits[tokens[i]] = mb_penalized(logits[tokens[i]]);
       self->heap[tokens[i]] = 0;
     }
   }
@@ -111,10 +112,13 @@ static int32_t mb_draw(mb_sequence *self, int32_t best) {
   return best;
 }
 
-static int64_t mb_choose(mb_sequence *self) {
+/* The token that the model's settings put next, or -1. */
+static int64_t mb_forced(const mb_sequence *self) {
   if (MB_FORCED_LAST >= 0 && self->length - self->prompt + 1 == self->max_new_tokens) return MB_FORCED_LAST;
-  if (MB_FORCED_FIRST >= 0 && self->length == 1) return MB_FORCED_FIRST;
-  mb_constrain(self);
+  return self->length == 1 ? MB_FORCED_FIRST : -1;
+}
+
+static int64_t mb_choose(mb_sequence *self) {
   int32_t best = mb_likeliest(self->logits);
-  return self->temperature > 0 ? mb_draw(self, best) : best;
+  return self->temperature > 0 && self->top_k != 1 ? mb_draw(self, best) : best;
 }
