@@ -1,12 +1,13 @@
 """Runs work in forked children, so that a schedule that crashes or hangs costs one trial and no more.
 
-It also keeps TVM's thread pool, which spins and does not survive a fork, out of the step's own process.
+It also keeps TVM's thread pool, which spins, out of the step's own process.
 """
 
 import multiprocessing
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -55,7 +56,8 @@ def isolated(jobs: Sequence[Callable[[], T]], seconds: float) -> list[T | Failur
 
 def _serve(job: Callable[[], object], replies: Connection) -> None:
     try:
-        replies.send(job())
+        # TVM keeps a pool for each thread, and any that this one inherited has lost its workers.
+        replies.send(ThreadPoolExecutor(1).submit(job).result())
     except MachineError as lack:
         replies.send(lack)
     except Exception as error:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tvm
+from tvm import s_tir, te
 
 from modelbuild.api import MachineError, Records
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, Hardware
@@ -228,3 +230,20 @@ def test_a_job_that_dies_or_hangs_fails_alone():
     assert done == 7
     assert "crashed" in died.reason
     assert "took over" in hung.reason
+
+
+def test_a_child_has_threads_though_its_parent_has_used_tvms():
+    source = te.placeholder((64,), "float32")
+    schedule = s_tir.Schedule(
+        te.create_prim_func([source, te.compute((64,), lambda i: source[i] + 1, "more")])
+    )
+    schedule.parallel(*schedule.get_loops("more"))
+    library = tvm.compile(schedule.mod, "llvm")
+
+    def total():
+        tvm.get_global_func("runtime.config_threadpool")(-3, 2, [str(n) for n in os.sched_getaffinity(0)])
+        given, result = (tvm.runtime.tensor(np.zeros(64, "float32")) for _ in range(2))
+        library(given, result)
+        return result.numpy().sum()
+
+    assert isolated([lambda: [total(), *isolated([total], 20)]], 40) == [[64, 64]]
