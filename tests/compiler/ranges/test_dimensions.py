@@ -51,8 +51,10 @@ def integer_network(graph):
     graph.check(op("ConvInteger", x, graph.weight(24, 20, 3, 3, dtype="int8"), zero, pads=[1] * 4))
     graph.check(op("ConvInteger", x, graph.weight(9, 20, 1, 1, dtype="int8"), zero, strides=[2, 2]))
     rows = graph.input("height", 30, dtype="uint8")
-    graph.check(op("MatMulInteger", rows, graph.weight(30, 21, dtype="int8"), zero))
-    graph.check(op("MatMulInteger", op("Transpose", rows), graph.input("height", "width", dtype="int8")))
+    # Without VNNI, ONNX Runtime's sums saturate unless one side has only 7 bits.
+    graph.check(op("MatMulInteger", rows, graph.parameter(graph.values((30, 21), "int8") // 2), zero))
+    columns = graph.input("height", "width", draw=lambda shape: graph.values(shape, "int8") // 2)
+    graph.check(op("MatMulInteger", op("Transpose", rows), columns))
     half = op("MatMul", graph.input("width", 9, dtype="float16"), graph.weight(9, 20, dtype="float16"))
     graph.check(half, relative=2e-3)
 
