@@ -7,7 +7,11 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from also_cuda import compile_for_cuda
 from harness import Workspace
+from modelbuild_compiler.feedback import Feedback
+from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_rules.shared.libraries.dims import Range, resolved_dims
 
 
 class Project(Workspace):
@@ -42,7 +46,18 @@ class Project(Workspace):
         self.save()
         self.outcome = self.build("-k", *([f"//:{n}" for n in names] or ["//..."]), code=None, **options)
         assert self.outcome.code in (0, 1), self.outcome.stderr
+        for name, table in self.targets.items():
+            if table["rule"] == "tvm_library" and (self / "out" / name / "manifest.json").exists():
+                self._compile_for_cuda(table)
         return self
+
+    def _compile_for_cuda(self, library):
+        if not (model := self / "out" / library["model"].lstrip(":") / "model.onnx").exists():
+            return
+        dims = {n: Range(**d) if isinstance(d, dict) else d for n, d in library.get("dims", {}).items()}
+        graph = split_model(model).graph
+        Feedback.of(graph).with_state(library.get("state", {})).store(graph)
+        compile_for_cuda(graph, resolved_dims(dims))
 
     def ran(self, name, step):
         return f"//:{name}: {step}\n" in self.outcome.stderr
