@@ -32,10 +32,10 @@ from modelbuild_compiler.codegen.writer import (
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import View
-from modelbuild_compiler.schedule.contraction import cached_blocks, low_rows
+from modelbuild_compiler.schedule.contraction import NEAR_IF_ALONE, cached_blocks, low_rows
 from modelbuild_compiler.sizes import Extent, larger, typical, varies
 from modelbuild_compiler.target.dot import Dot, dot_for, integer_dot
-from modelbuild_compiler.target.processor import CACHE_LINE, Processor
+from modelbuild_compiler.target.processor import CACHE_LINE, STREAM_AHEAD, Processor
 
 
 def write(
@@ -76,7 +76,8 @@ def write(
                     tile = _Tile(
                         writer, kernel, kernel.core, step, matrix, first, count, last, panel, columns
                     )
-                    totals = tile.accumulate(unroll, (inner, block, usual) if prefetch else None)
+                    share = _Share(inner, block, usual, prefetch == NEAR_IF_ALONE) if prefetch else None
+                    totals = tile.accumulate(unroll, share)
                     tile.store(totals, panel * span, bool(inline) and last is None)
 
 
@@ -121,6 +122,16 @@ def _columns(writer: Writer, panel: Expr, width: Extent, span: int) -> Iterator[
 
 
 @dataclass(frozen=True)
+class _Share:
+    """Which of how many, and usually how many, parts of the next panel a tile prefetches."""
+
+    part: Expr
+    parts: Expr
+    usual: int
+    near_if_alone: bool
+
+
+@dataclass(frozen=True)
 class _Tile:
     writer: Writer
     kernel: Kernel
@@ -133,8 +144,7 @@ class _Tile:
     panel: Expr
     columns: int
 
-    def accumulate(self, unroll: int, share: tuple[Expr, Expr, int] | None) -> list[list[Expr]]:
-        """`share` is which of how many, and usually how many, parts of the next panel to prefetch."""
+    def accumulate(self, unroll: int, share: _Share | None) -> list[list[Expr]]:
         writer, step = self.writer, self.step
         if step.by_element:
             return self._accumulate_by_element(share)
@@ -150,7 +160,7 @@ class _Tile:
                 k = outer * unroll + inner
                 position = writer.let(tap * depth + k)
                 if share is not None:
-                    self._prefetch(origin, position, *share)
+                    self._prefetch(origin, position, share)
                 start = writer.let(origin + position * pitch)
                 weights = [
                     writer.let(widen(step, writer.load(packed.buffer, start + n * chunk, chunk)))
@@ -164,7 +174,7 @@ class _Tile:
         values = [[total.value for total in sums] for sums in totals]
         return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
 
-    def _accumulate_by_element(self, share: tuple[Expr, Expr, int] | None) -> list[list[Expr]]:
+    def _accumulate_by_element(self, share: _Share | None) -> list[list[Expr]]:
         writer, step, (data, packed, *_) = self.writer, self.step, self.kernel.inputs
         pitch, depth, stride = prod(packed.shape[-2:]), self.core.depth // step.group, data.strides[-1]
         taps, vectors = prod(w.kernel for w in self.core.windows), ceil_div(self.columns, step.lanes)
@@ -180,7 +190,7 @@ class _Tile:
 
             def prefetch(k: Expr, steps: int) -> None:
                 if share is not None:
-                    self._prefetch(origin, tap * depth + k, *share, steps)
+                    self._prefetch(origin, tap * depth + k, share, steps)
 
             sums.add(tap, by_element.Operands(rows, weights, prefetch))
         # ARM narrows two registers into one, so results of 8 and 16 bits are finished a row at a time.
@@ -245,13 +255,15 @@ class _Tile:
             addresses[1] if inside is False else tirx.Select(inside, *addresses), data.dtype
         ), 0
 
-    def _prefetch(
-        self, origin: Expr, position: Expr, part: Expr, parts: Expr, usual: int, steps: int = 1
-    ) -> None:
+    def _prefetch(self, origin: Expr, position: Expr, share: _Share, steps: int = 1) -> None:
         packed = self.kernel.inputs[1]
         pitch, size = prod(packed.shape[-2:]), prod(packed.shape[self.core.batch + 1 :])
-        pace = _ceil_div(self.writer, pitch, parts)
-        start = origin + size + (part * (size // pitch) + position) * pace
+        pace = _ceil_div(self.writer, pitch, share.parts)
+        ahead, usual = size, share.usual
+        if share.near_if_alone:
+            ahead = tirx.Select(index(share.parts) > 1, index(size), index(STREAM_AHEAD // packed.itemsize))
+            usual = usual if self.last is None else 1
+        start = origin + ahead + (share.part * (size // pitch) + position) * pace
         for line in range(0, steps * ceil_div(pitch, usual), CACHE_LINE // packed.itemsize):
             self.writer.prefetch(packed.buffer, start + line)
 

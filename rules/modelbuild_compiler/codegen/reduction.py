@@ -11,10 +11,7 @@ from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Reduction
 from modelbuild_compiler.ir.view import View, coalesce
 from modelbuild_compiler.sizes import typical, upper, varies
-from modelbuild_compiler.target.processor import CACHE_LINE, Processor
-
-#: How many bytes ahead of a sum its weights are fetched. A processor's own prefetching stops at each page.
-_AHEAD = 4096
+from modelbuild_compiler.target.processor import CACHE_LINE, STREAM_AHEAD, Processor
 
 
 def write(
@@ -59,7 +56,7 @@ def _write_result(
         for view, (start, stride) in zip(reduced, starts, strict=True):
             offset = start + dot(position, view.strides)
             if prefetch and view.buffer.static:
-                for line in range(_AHEAD, _AHEAD + count * view.itemsize, CACHE_LINE):
+                for line in range(STREAM_AHEAD, STREAM_AHEAD + count * view.itemsize, CACHE_LINE):
                     writer.prefetch(view.buffer, offset + line // view.itemsize)
             elements.append(writer.load(view.buffer, offset, count, view.strides[-1] if along else stride))
         value = evaluate(writer, core.body, locate, count, elements)

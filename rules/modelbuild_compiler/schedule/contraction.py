@@ -20,6 +20,9 @@ _MOST_ROWS = 12
 #: Fewer independent sums than this leave the multipliers waiting for their own results.
 _SUMS_IN_FLIGHT = 8
 _MANY_TILES = 16
+#: A generator's `prefetch`. Tiles share the fetching of the next panel, but most of its calls have one tile.
+#: That fetches only a little ahead, since the panel after a thread's last is another thread's.
+NEAR_IF_ALONE = 2
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
@@ -72,6 +75,8 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     prefetch = scheduling.choose(
         "prefetch", (0, 1) if cold else (), int(cold and panels * vectors * vector_bytes > 128 << 10)
     )
+    if prefetch and scheduling.program.caches:
+        prefetch = NEAR_IF_ALONE
     unroll = scheduling.choose(
         "unroll", () if step.by_element else divisors(kernel.core.depth // step.group, 4), 1
     )

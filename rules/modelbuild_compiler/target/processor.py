@@ -9,6 +9,8 @@ from modelbuild_compiler.target.machine import Machine
 
 #: In bytes.
 CACHE_LINE = 64
+#: How far ahead weights that are read once are fetched. A processor's own prefetching stops at each page.
+STREAM_AHEAD = 4096
 
 
 @dataclass(frozen=True)
