@@ -133,11 +133,12 @@ class Workspace:
         }
 
     def race(self, name: str, target: str, rival: str) -> float:
-        """One library's time over another's, from single calls in turns. Two runs of `bench` differ more."""
+        """One library's time over another's, from short turns. Two runs of `bench` differ more."""
         feed = {key: array[: MODELS[name].shape[0]] for key, array in samples(MODELS[name]).items()}
         libraries = [load(self.root / "out" / name / each, threads=2) for each in (target, rival)]
 
         def seconds(library: Any) -> float:
+            library(**feed)  # The other's threads still spin, and its data fills the caches.
             started = time.perf_counter()
             library(**feed)
             return time.perf_counter() - started
