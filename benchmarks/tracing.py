@@ -1,15 +1,14 @@
 """What tracing a step's processes costs: the same steps with it, and with MODELBUILD_TRACE=off.
 
-    python benchmarks/tracing.py [--rounds 5] [--files 2000] [STEP...]
+    python benchmarks/tracing.py [--rounds 5] [--files 1000] [STEP...]
 
 Each time is a whole build into an empty cache, less the same build of a step that does nothing with tracing
-off, and the median of its rounds. Without tracing, Python's own reads are still discovered and hashed.
+off, and the least of its rounds. Without tracing, Python's own reads are still discovered and hashed.
 """
 
 import argparse
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -73,21 +72,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("steps", nargs="*", default=list(STEPS)[1:], metavar="STEP", help=", ".join(STEPS))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--files", type=int, default=2000)
+    parser.add_argument("--files", type=int, default=1000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as top:
         prepare(folder := Path(top), options.files)
 
-        def medians(step: str) -> list[float]:
+        def fastest(step: str) -> list[float]:
             seconds(folder, step, "on")  # Resolves the graph, and fills the page cache.
             rounds = [[seconds(folder, step, t) for t in ("off", "on")] for _ in range(options.rounds)]
-            return [statistics.median(times) for times in zip(*rounds, strict=True)]
+            return [min(times) for times in zip(*rounds, strict=True)]
 
-        start, traced_start = medians("nothing")
+        start, traced_start = fastest("nothing")
         print(f"a step that does nothing takes {(traced_start - start) * 1000:+.0f} ms with tracing")
         for step in options.steps:
-            off, on = (time - start for time in medians(step))
-            print(f"{step:<10}off {off:6.2f} s   on {on:6.2f} s   {on - off:+.2f} s ({on / off - 1:+.1%})")
+            off, on = (time - start for time in fastest(step))
+            cost = (
+                f"{(on - off) / options.files * 1000:.2f} ms a file"
+                if step == "cat"
+                else f"{on / off - 1:+.1%}"
+            )
+            print(f"{step:<10}off {off:6.2f} s   on {on:6.2f} s   {on - off:+.2f} s ({cost})")
 
 
 if __name__ == "__main__":

@@ -53,21 +53,26 @@ class Shortcuts:
     def open(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         name = os.fspath(file) if isinstance(file, os.PathLike) else file
         plain = mode in _READING and len(args) < 5 and "opener" not in options
-        if plain and (absolute := self._take("read", name)):
+        if plain and (absolute := self._covered(name) or self._take("read", name)):
             options["opener"] = lambda _, flags: posix.open(absolute, flags, dir_fd=UNWATCHED)
         return _open(file, mode, *args, **options)
 
     def code(self, path: str) -> bytes:
-        """A module's file. The first of a package is seen, and stands for the rest."""
-        unseen = False
-        if self._zones.status_says_nothing(path) and path not in self._zones.landmarks:
-            zone, name = self._zones.of(path)
-            top = name.partition("/")[0]
-            unseen = zone != "site" or top in self._packages
-            if not unseen and os.path.exists(path):
-                self._packages.add(top)
+        """A module's file."""
+        unseen = self._covered(path)
         with _open(os.open(path, os.O_RDONLY, dir_fd=UNWATCHED), "rb") if unseen else io.open_code(path) as f:
             return f.read()
+
+    def _covered(self, path: Any) -> str | None:
+        """The path, if reading it says nothing new. A package's first file is seen, and stands for all."""
+        if not self._zones.status_says_nothing(path) or path in self._zones.landmarks:
+            return None
+        zone, name = self._zones.of(path)
+        if zone != "site" or (top := name.partition("/")[0]) in self._packages:
+            return path
+        if os.path.exists(path):
+            self._packages.add(top)
+        return None
 
     def _take(self, operation: Operation, path: object) -> str | None:
         """The absolute path, if the tracer need not be stopped for it.
