@@ -1,5 +1,10 @@
 """Greedy tokens from screened logits, with weights that their upper halves would rank wrongly."""
 
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +14,8 @@ from modelbuild.api import ActionError
 from modelbuild.runtime import load
 from modelbuild_compiler.feedback import Feedback, Generation
 from modelbuild_compiler.schedule import screening
+from modelbuild_rules.shared.libraries import guest
+from modelbuild_rules.shared.toolchain import programs
 from modelbuild_rules.tvm_library.sequences import check_greedy_tokens
 
 WIDTH, VOCABULARY = 75, 403
@@ -36,12 +43,12 @@ def weights(relatives):
     return {"table": table.astype("float32"), "bias": random.normal(0, 0.01, VOCABULARY).astype("float32")}
 
 
-def generator(folder, values, factor=0.5, separate=False, **settings):
+def generator(folder, values, factor=0.5, separate=False, device="host", **settings):
     model = onnx.parser.parse_model(GRAPH.replace("FACTOR", str(factor)))
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in values.items())
     generation = Generation(tokens="input_ids", vocabulary=VOCABULARY, positions=64, **settings)
     Feedback({"before": "after"}, generation).store(model)
-    return build(model, folder, separate=separate)[0], generation
+    return build(model, folder, device, separate)[0], generation
 
 
 def greedy(values, tokens, factor=0.5, penalty=1.0, suppressed=()):
@@ -67,6 +74,21 @@ def test_greedy_tokens_are_exact(tmp_path, relatives, options):
     for prompt in np.random.default_rng(1).integers(0, VOCABULARY, (8, 3)):
         found = model.generate(input_ids=prompt, max_new_tokens=12)[0].tolist()
         assert found == greedy(values, prompt, options.get("factor", 0.5), 1.001, suppressed)
+
+
+def test_on_arm_and_in_node(tmp_path):
+    values, prompt = weights(9), [1, 17, 42, 8, 63]
+    manifest, _ = generator(arm := tmp_path / "arm", values, device="raspberry-pi-5")
+    shutil.copy(Path(__file__).parents[2] / "rules/generation/generate.c", arm)
+    command = [*guest.launcher(manifest.device), programs.compile_program("generate", manifest, arm)]
+    printed = subprocess.check_output(command, cwd=arm, text=True).splitlines()[0]
+    assert list(map(int, printed.split())) == greedy(values, prompt)
+
+    generator(wasm := tmp_path / "wasm", values, device="wasm")
+    script = f"""const model = await (await import("./model.mjs")).load();
+        console.log(JSON.stringify(model.generate({{ input_ids: {prompt}, max_new_tokens: 12 }})));"""
+    printed = subprocess.check_output(["node", "--input-type=module", "-e", script], cwd=wasm)
+    assert json.loads(printed) == greedy(values, prompt)
 
 
 def test_a_tied_table_is_stored_once(tmp_path):
