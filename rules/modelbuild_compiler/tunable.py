@@ -1,8 +1,8 @@
 """Kernels one at a time, for tuning: their decisions, their code, and libraries that run nothing else."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,8 @@ from modelbuild_compiler.ir.kernel import Contraction, FallbackKernel, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
 from modelbuild_compiler.lowering.module import lower
-from modelbuild_compiler.schedule.context import Chooser, answering, by_rule, work
+from modelbuild_compiler.schedule.context import LATEST, Chooser, Revision, answering, by_rule, work
+from modelbuild_compiler.schedule.records import is_complete
 from modelbuild_compiler.schedule.rules import append_scheduled, schedule_program
 from modelbuild_compiler.sizes import typical, varies
 from modelbuild_compiler.target.llvm import cpu_target
@@ -41,6 +42,7 @@ class TunableKernel:
     kernel: Kernel
     machine: Machine
     calls: int = 1
+    revision: Revision = LATEST
 
     @property
     def id(self) -> str:
@@ -70,9 +72,8 @@ class TunableKernel:
 
     def chooser(self, decisions: Mapping[str, int]) -> Chooser:
         """The chooser that gives these answers, once they are found to be valid."""
-        asked = self.decide(lambda name, options, default: decisions.get(name, default))
-        if asked != decisions:
-            raise InvalidDecisions(f"the decisions are {sorted(asked)}, not {sorted(decisions)}")
+        if not is_complete(self, decisions):
+            raise InvalidDecisions(f"{dict(decisions)} is no schedule of {self.description}")
         return answering(decisions)
 
     def code(self, decisions: Mapping[str, int]) -> str:
@@ -85,6 +86,11 @@ class TunableKernel:
 
     def rule_code(self) -> str:
         return self.code(self.decide(by_rule))
+
+    def earlier_rule_codes(self) -> Iterator[str]:
+        """The digests that `rule_code` had in earlier releases, the latest first."""
+        for revision in reversed([each for each in Revision if each < self.revision]):
+            yield self.code(replace(self, revision=revision).decide(by_rule))
 
     def compile(self, decisions: Mapping[str, int]) -> LibraryCode:
         """A library with `transform_params` and `main`, like a model with separate parameters."""
@@ -132,7 +138,7 @@ class TunableKernel:
         program = Program(first_number=len(kernel.reads) + 1)
         for buffer in kernel.reads:
             (program.parameters if buffer.static else program.inputs).append(_flat(buffer))
-        append_scheduled(program, kernel, self._processor, chooser)
+        append_scheduled(program, kernel, self._processor, chooser, revision=self.revision)
         program.outputs.append(_flat(kernel.out.buffer))
         return program
 

@@ -18,6 +18,7 @@ from modelbuild_compiler.codegen import (
     stencil,
     winograd,
     winograd_product,
+    winograd_slices,
 )
 from modelbuild_compiler.codegen.writer import Writer, at_least
 from modelbuild_compiler.ir import kernel as cores
@@ -43,6 +44,7 @@ _WRITE: dict[type, Callable[..., None]] = {
     cores.WinogradInput: winograd.write_input,
     cores.WinogradWeights: winograd.write_weights,
     cores.WinogradProduct: winograd_product.write,
+    cores.WinogradSlices: winograd_slices.write,
     cores.WinogradOutput: winograd.write_output,
     cores.WinogradBands: winograd.write_bands,
 }

@@ -158,13 +158,12 @@ class Writer:
         self._emit(tirx.DeclBuffer(array, data=tirx.reinterpret(ir.PointerType(ir.PrimType(dtype)), address)))
         return array
 
-    def prefetch(self, buffer: Buffer, offset: Expr) -> None:
-        """Brings a line to the second-level cache. An address that is not mapped is ignored."""
+    def prefetch(self, buffer: Buffer, offset: Expr, level: int = 2) -> None:
+        """Brings a line to the first or second cache. An address that is not mapped is ignored."""
         pointer = tirx.reinterpret(ir.PointerType(ir.PrimType("int8")), self.address(buffer, offset))
-        read, second_level, data = (tirx.const(flag, "int32") for flag in (0, 2, 1))
-        self._emit(
-            tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, second_level, data))
-        )
+        read, locality, data = (tirx.const(flag, "int32") for flag in (0, 4 - level, 1))
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, locality, data)
+        self._emit(tirx.Evaluate(call))
 
     def load(self, source: Buffer | tirx.Buffer, offset: Expr, lanes: int = 1, stride: int = 1) -> Expr:
         """A scalar if `stride` is 0. An `offset` that is a vector gathers."""

@@ -44,6 +44,7 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.WinogradInput: ("WinogradInput", ("tile", "windows")),
     cores.WinogradWeights: ("WinogradWeights", ()),
     cores.WinogradProduct: ("WinogradProduct", ()),
+    cores.WinogradSlices: ("WinogradSlices", ()),
     cores.WinogradOutput: ("WinogradOutput", ("tile",)),
     cores.WinogradBands: ("WinogradBands", ("tile", "windows")),
 }

@@ -220,6 +220,11 @@ class WinogradProduct:
 
 
 @dataclass(frozen=True)
+class WinogradSlices:
+    """The same, by way of the cache. The weights are [N / width, K, 3, 3, width], and N is whole panels."""
+
+
+@dataclass(frozen=True)
 class WinogradOutput:
     """Transforms products [points, points, batch, rows, columns, N] back to [batch, H, W, N]."""
 
@@ -255,6 +260,7 @@ Core = (
     | WinogradInput
     | WinogradWeights
     | WinogradProduct
+    | WinogradSlices
     | WinogradOutput
     | WinogradBands
 )
@@ -267,6 +273,7 @@ _WITHOUT_FORMULA = (
     Sorting,
     Suppression,
     WinogradProduct,
+    WinogradSlices,
 )
 
 

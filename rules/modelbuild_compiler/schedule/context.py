@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.identity import stored_decision
-from modelbuild_compiler.ir.kernel import Attention, Contraction, Kernel, Recurrence, Stencil
+from modelbuild_compiler.ir.kernel import (
+    Attention,
+    Contraction,
+    Kernel,
+    Pointwise,
+    Recurrence,
+    Reduction,
+    Stencil,
+)
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.schedule.records import BY_ELEMENT
+from modelbuild_compiler.schedule.records import ADDED, BY_ELEMENT
 from modelbuild_compiler.sizes import Extent, bounds, typical
 from modelbuild_compiler.target.processor import PORTABLE, Processor
 
@@ -16,10 +25,23 @@ Chooser = Callable[[str, tuple[int, ...], int], int]
 
 #: Waking the other threads takes about as long as this many vector instructions.
 PARALLEL_WORK = 12_000
+#: Smaller norms and formulas gain too, as their data lies in the caches of all the cores that made it.
+_SHARED_WORK = 3_000
 #: What moving a vector between the caches and the registers costs, in instructions.
 _MEMORY_COST = 8
 #: The answer to `parallel`, beside 0 and 1, by which each call goes by its own sizes.
 BY_SIZE = 2
+
+
+class Revision(IntEnum):
+    """Of the rule. All ask the same questions, and a record names the code of the answers that it beat."""
+
+    FIRST = 1
+    BY_ELEMENT = 2
+    CACHES = 3
+
+
+LATEST = max(Revision)
 
 
 def by_rule(name: str, options: tuple[int, ...], default: int) -> int:
@@ -27,7 +49,8 @@ def by_rule(name: str, options: tuple[int, ...], default: int) -> int:
 
 
 def answering(decisions: Mapping[str, int]) -> Chooser:
-    return lambda name, options, default: decisions[name]
+    answers = ADDED | dict(decisions)
+    return lambda name, options, default: answers[name]
 
 
 @dataclass(frozen=True)
@@ -39,14 +62,18 @@ class Scheduling:
     chooser: Chooser
     #: Whether the library has no room left for weights in a larger form.
     compact: bool = False
+    revision: Revision = LATEST
 
     def choose(self, name: str, options: Iterable[int], default: int) -> int:
         offered = tuple(sorted({*options, default}))
         return self.chooser(stored_decision(name), offered, default) if len(offered) > 1 else default
 
+    def revised(self, revision: Revision, answer: int, before: int) -> int:
+        return answer if self.revision >= revision else before
+
     def by_element(self, matters: bool) -> tuple[Processor, dict[str, int]]:
         """The processor to schedule for, and what a schedule needs to be written for the same."""
-        if matters and not self.choose(BY_ELEMENT, (0, 1), 1):
+        if matters and not self.choose(BY_ELEMENT, (0, 1), self.revised(Revision.BY_ELEMENT, 1, 0)):
             return self.processor.broadcasting(), {"broadcasts": 1}
         return self.processor, {}
 
@@ -59,7 +86,9 @@ class Scheduling:
             least, most = (n >= 0 for n in bounds(spare_work(kernel, self.processor)))
             return BY_SIZE if least != most else int(most)
         uncertain = PARALLEL_WORK // 8 < instructions < PARALLEL_WORK * 8
-        return self.choose("parallel", (0, 1) if uncertain else (), int(instructions >= PARALLEL_WORK))
+        is_light = isinstance(kernel.core, Pointwise | Reduction) and self.revision >= Revision.CACHES
+        enough = _SHARED_WORK if is_light else PARALLEL_WORK
+        return self.choose("parallel", (0, 1) if uncertain else (), int(instructions >= enough))
 
 
 def work(kernel: Kernel) -> int:

@@ -9,10 +9,10 @@ from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
-from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
 from modelbuild_compiler.schedule.tying import in_panels
 from modelbuild_compiler.sizes import Extent, typical, upper, varies
-from modelbuild_compiler.target.dot import dot_for
+from modelbuild_compiler.target.dot import Dot, dot_for
 from modelbuild_compiler.target.processor import Processor
 
 #: Each row of a tile needs an address register.
@@ -23,6 +23,11 @@ _MANY_TILES = 16
 #: A generator's `prefetch`. Tiles share the fetching of the next panel, but most of its calls have one tile.
 #: That fetches only a little ahead, since the panel after a thread's last is another thread's.
 NEAR_IF_ALONE = 2
+_FIRST_CACHE_BYTES = 32 << 10
+#: A panel of one vector's width that is this large is cut along K, into slices of at most the second size.
+_DEEP_BYTES, _SLICE_BYTES = 64 << 10, 96 << 10
+#: With this many rows for each, threads do better to keep their own rows than their own weights.
+_ROWS_OF_A_THREAD = 48
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
@@ -38,6 +43,11 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     needed = ceil_div(max(1, typical(kernel.out.shape[-1])), step.lanes)
     vector_bytes = steps * step.lanes * weights.itemsize
 
+    is_fixed = weights.buffer.static and not (kernel.symbols or kernel.core.batch or reduction_lanes)
+    can_slice = is_fixed and not step.by_element and height > _MOST_ROWS
+    is_deep = can_slice and vector_bytes >= _DEEP_BYTES and needed >= 4 * processor.cores
+    sliced = is_deep and scheduling.revision >= Revision.CACHES
+
     def row_options(vectors: int) -> range:
         most = min(height, _MOST_ROWS, step.most_rows(vectors))
         return range(ceil_div(most, 2), most + 1)
@@ -49,6 +59,8 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         spills = vectors * vector_bytes > processor.cache_bytes and height > rows
         # A lower tile that ends the rows counts as a share of a whole one.
         tiles = ceil_div(height, rows) - 0.4 * (0 < height % rows <= low_rows(all_rows, rows) > 1)
+        if sliced:
+            return tiles * each * ceil_div(len(panels), processor.cores) / len(panels)
         return tiles * each * (1.1 if spills else 1) * (1.02 if needed % vectors else 1)
 
     def best_rows(vectors: int) -> int:
@@ -58,30 +70,25 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     vectors = scheduling.choose("vectors", widths, min(widths, key=lambda n: time(n, best_rows(n))))
     rows = scheduling.choose("rows", row_options(vectors), best_rows(vectors))
 
-    # A block of tiles meets every panel before the next block starts, so its data has to stay in cache.
-    tiles, cores = ceil_div(height, rows), processor.cores
-    blocks = 1 if varies(all_rows) else max(1, typical(cached_blocks(kernel, processor)))
-    if needed * vector_bytes <= processor.cache_bytes // 2:
-        blocks = ceil_div(blocks, cores) * cores
-    options = (
-        {min(tiles, n) for n in (1, cores, 2 * cores, 4 * cores, 16 * cores, tiles)}
-        if needed > vectors
-        else ()
-    )
-    blocks = scheduling.choose("blocks", options, min(tiles, blocks) if needed > vectors else 1)
+    tiles, panel_bytes, slices = ceil_div(height, rows), vectors * vector_bytes, 0
+    if can_slice and needed > vectors and panel_bytes > _FIRST_CACHE_BYTES:
+        slices = _slices(kernel.core, scheduling, step, panel_bytes, sliced)
+    blocks = _blocks(kernel, scheduling, tiles, needed * vector_bytes, slices) if needed > vectors else 1
 
     panels = ceil_div(needed, vectors) * typical(prod(weights.distinct().shape[: kernel.core.batch]))
     cold = weights.buffer.static and tiles > 1 and panels > 1
     prefetch = scheduling.choose(
-        "prefetch", (0, 1) if cold else (), int(cold and panels * vectors * vector_bytes > 128 << 10)
+        "prefetch", (0, 1) if cold else (), int(cold and panels * panel_bytes > 128 << 10)
     )
     if prefetch and scheduling.program.caches:
         prefetch = NEAR_IF_ALONE
-    unroll = scheduling.choose(
-        "unroll", () if step.by_element else divisors(kernel.core.depth // step.group, 4), 1
-    )
+    depth = kernel.core.depth // step.group // max(1, slices)
+    unroll = scheduling.choose("unroll", () if step.by_element else divisors(depth, 4), 1)
+    # Whether this helps or hurts depends on the processor's own prefetching, so only tuning asks for it.
+    streams = is_fixed and not step.by_element and panel_bytes > _FIRST_CACHE_BYTES
+    lookahead = scheduling.choose("lookahead", (0, 16) if streams else (), 0)
     short = steps // step.group < 64 and cost(kernel.formula) < 12
-    inline = 0 if varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
+    inline = 0 if slices or varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)
 
     packed = _pack(scheduling.program, weights, vectors * step.lanes, step.group, kernel.core.batch)
@@ -97,6 +104,38 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         inline=inline,
         parallel=parallel,
         **style,
+        **{name: answer for name, answer in (("slices", slices), ("lookahead", lookahead)) if answer},
+    )
+
+
+def _slices(core: Contraction, scheduling: Scheduling, step: Dot, panel_bytes: int, sliced: bool) -> int:
+    """Into how many parts each tap's weights are cut. With 0, a tile's sums stay in registers throughout."""
+    tap_bytes = panel_bytes // prod(window.kernel for window in core.windows)
+    options = [
+        n
+        for n in divisors(core.depth // step.group, 64)
+        if _SLICE_BYTES // 8 <= tap_bytes // n <= _SLICE_BYTES
+    ]
+    return scheduling.choose("slices", (0, *options), options[0] if sliced and options else 0)
+
+
+def _blocks(kernel: Kernel, scheduling: Scheduling, tiles: int, weight_bytes: int, slices: int) -> int:
+    """A block of tiles meets every panel before the next block starts, so its data has to stay in cache."""
+    assert isinstance(kernel.core, Contraction)
+    processor, cores = scheduling.processor, scheduling.processor.cores
+    height = prod(kernel.out.shape[kernel.core.batch : -1])
+    cached = 1 if varies(height) else max(1, typical(cached_blocks(kernel, processor)))
+    first = blocks = ceil_div(cached, cores) * cores if weight_bytes <= processor.cache_bytes // 2 else cached
+    if not kernel.symbols:
+        # Only a slice of the block's data is in use at a time.
+        blocks = ceil_div(cached, 2) if slices else blocks
+        blocks = ceil_div(blocks, cores) * cores if height >= cores * _ROWS_OF_A_THREAD else blocks
+        # Where all the weights stay in the first cache, a large result is best written in order.
+        is_large = kernel.out.size * kernel.out.itemsize > processor.cache_bytes and not kernel.core.batch
+        blocks = tiles if is_large and weight_bytes <= _FIRST_CACHE_BYTES else blocks
+    options = {min(tiles, n) for n in (1, cores, 2 * cores, 4 * cores, 16 * cores, tiles, first)}
+    return scheduling.choose(
+        "blocks", options, min(tiles, scheduling.revised(Revision.CACHES, blocks, first))
     )
 
 

@@ -1,6 +1,6 @@
 """Which tuning records still apply, and why the others do not. Importing this module does not import TVM."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,8 +9,9 @@ OTHER_SCHEDULE = "this compiler no longer generates the schedule that was measur
 NO_KERNEL = (
     "there is no such kernel here. The model, `dims` or the compiler changed, or it is another model's"
 )
-#: A decision for ARM that records of version 0.1.0 lack. With 0, kernels get the code that those measured.
 BY_ELEMENT = "by_element"
+#: The decisions that older records lack, with the answers that give the code that those measured.
+ADDED = {BY_ELEMENT: 0, "slices": 0, "lookahead": 0}
 _MOST_NAMED = 5
 
 
@@ -39,17 +40,23 @@ class Tunable(Protocol):
 
     def rule_code(self) -> str: ...
 
+    def earlier_rule_codes(self) -> Iterator[str]: ...
+
 
 def still_generates(kernel: Tunable, decisions: Mapping[str, int], code: str | None) -> bool:
     """Whether these are still the kernel's decisions, and lead to the code that was measured."""
-    return _replayed(kernel, decisions) == decisions and kernel.code(decisions) == code
+    return is_complete(kernel, decisions) and kernel.code(decisions) == code
 
 
-def _replayed(kernel: Tunable, decisions: Mapping[str, int]) -> dict[str, int]:
+def is_complete(kernel: Tunable, decisions: Mapping[str, int]) -> bool:
+    """Whether they answer the kernel's questions and no others."""
+    answers = ADDED | dict(decisions)
+
     def answer(name: str, options: tuple[int, ...], default: int) -> int:
-        return decisions[name] if decisions.get(name) in options else default
+        return answers[name] if answers.get(name) in options else default
 
-    return kernel.decide(answer)
+    asked = kernel.decide(answer)
+    return decisions.items() <= asked.items() <= answers.items()
 
 
 def applicable(
@@ -69,7 +76,7 @@ def applicable(
             continue
         if kernel and current and still_generates(kernel, current.decisions or {}, current.code):
             chosen[identifier] = current.decisions or {}
-        elif kernel and (earlier := _before_by_element(kernel, found)) is not None:
+        elif kernel and (earlier := _under_earlier_rule(kernel, found)) is not None:
             chosen[identifier], dated = earlier, dated + 1
         elif current:
             obsolete.append((current.name, f"{OTHER_SCHEDULE}. Tune again"))
@@ -77,23 +84,18 @@ def applicable(
             reason = f"{OTHER_RULE}. Tune again" if kernel else NO_KERNEL
             obsolete += [(result.name, reason) for result in found if result.decisions is not None]
     advice = (
-        f"tuning records for {dated} of the kernels predate the faster inner loops for ARM, and keep the "
-        "code that they measured. Tune again, or leave `schedules` out."
+        f"tuning records for {dated} of the kernels predate today's rule, which may be faster. They keep "
+        "the code that they measured. Tune again, or leave `schedules` out."
     )
     return chosen, obsolete_warnings(obsolete) + [advice] * bool(dated)
 
 
-def _before_by_element(kernel: Tunable, found: Sequence[TuningResult]) -> Mapping[str, int] | None:
-    """The decisions of a record from before there was that one, if they still lead to its code."""
-    for result in found:
-        if result.decisions is None or BY_ELEMENT in result.decisions:
-            continue
-        then = [_replayed(kernel, {**given, BY_ELEMENT: 0}) for given in ({}, result.decisions)]
-        if any(BY_ELEMENT in each for each in then) and [*map(kernel.code, then)] == [
-            result.rule,
-            result.code,
-        ]:
-            return then[1]
+def _under_earlier_rule(kernel: Tunable, found: Sequence[TuningResult]) -> Mapping[str, int] | None:
+    """The decisions of a record that beat an earlier rule, if they still lead to its code."""
+    for rule in kernel.earlier_rule_codes():
+        for result in (each for each in found if each.rule == rule and each.decisions is not None):
+            if still_generates(kernel, result.decisions or {}, result.code):
+                return result.decisions
     return None
 
 

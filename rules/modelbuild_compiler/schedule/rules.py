@@ -16,7 +16,7 @@ from modelbuild_compiler.schedule import (
     stencil,
     winograd,
 )
-from modelbuild_compiler.schedule.context import Chooser, Scheduling, by_rule, processor_for
+from modelbuild_compiler.schedule.context import LATEST, Chooser, Revision, Scheduling, by_rule, processor_for
 from modelbuild_compiler.schedule.requantizing import shortened
 from modelbuild_compiler.schedule.tying import look_up_in_copies
 from modelbuild_compiler.schedule.winograd_ways import without_room
@@ -63,10 +63,15 @@ def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[K
 
 
 def append_scheduled(
-    program: Program, kernel: Kernel, processor: Processor, chooser: Chooser, compact: bool = False
+    program: Program,
+    kernel: Kernel,
+    processor: Processor,
+    chooser: Chooser,
+    compact: bool = False,
+    revision: Revision = LATEST,
 ) -> None:
     """Appends the kernel as `chooser` decides, after any that prepare its inputs."""
-    scheduling = Scheduling(program, processor_for(kernel, processor), chooser, compact)
+    scheduling = Scheduling(program, processor_for(kernel, processor), chooser, compact, revision)
     _append_with_helpers(program, processor, partial(_SCHEDULE[type(kernel.core)], kernel, scheduling))
 
 
@@ -76,7 +81,8 @@ def _append_with_helpers(program: Program, processor: Processor, make: Callable[
     helpers, program.kernels[start:] = program.kernels[start:], []
     for helper in helpers:
         if isinstance(helper, Kernel) and not helper.schedule:
-            append_scheduled(program, helper, processor, by_rule)
+            # A record has no decisions for these, and yet names their code.
+            append_scheduled(program, helper, processor, by_rule, revision=Revision.BY_ELEMENT)
         else:
             program.kernels.append(helper)
     program.kernels.append(result)

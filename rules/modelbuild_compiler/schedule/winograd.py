@@ -9,11 +9,11 @@ takes a band of tiles at a time through all three.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
+from math import log, prod
 
 import numpy as np
 
-from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.kernel import (
     Contraction,
     Kernel,
@@ -21,6 +21,7 @@ from modelbuild_compiler.ir.kernel import (
     WinogradInput,
     WinogradOutput,
     WinogradProduct,
+    WinogradSlices,
     WinogradWeights,
 )
 from modelbuild_compiler.ir.program import Program
@@ -28,9 +29,20 @@ from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import SUMS, band_product, matrices, plain, planes
 from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
-from modelbuild_compiler.schedule.winograd_ways import EACH_CALL, IN_REGISTERS, IN_REGISTERS_ROWS, choose_way
+from modelbuild_compiler.schedule.winograd_ways import (
+    EACH_CALL,
+    IN_REGISTERS,
+    IN_REGISTERS_ROWS,
+    IN_SLICES,
+    choose_way,
+    vectors_in_slices,
+)
 from modelbuild_compiler.sizes import typical
+from modelbuild_compiler.target.dot import dot_for
 from modelbuild_compiler.target.processor import Processor
+
+#: Of a product in slices: the highest tile, and the transformed weights that stay in the first cache.
+_MOST_ROWS, _SLICE_BYTES = 8, 24 << 10
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
@@ -57,11 +69,15 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         return scheduled(replace(kernel, core=core, inputs=inputs), **decisions)
 
     tiles = _allocate(program, (tile + 2, tile + 2, *grid, depth), data.dtype)
-    products = _allocate(program, (tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
     forth = WinogradInput(tile, kernel.core.windows)
     program.kernels.append(Kernel(forth, (data, *padding), plain(data.dtype), tiles))
-    product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
-    program.kernels.append((_product if way < IN_REGISTERS else _in_registers)(product, scheduling, parallel))
+    if way > IN_SLICES:
+        products = _in_slices(tiles, weights, scheduling, parallel)
+    else:
+        products = _allocate(program, (tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
+        product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
+        multiply = _product if way < IN_REGISTERS else _in_registers
+        program.kernels.append(multiply(product, scheduling, parallel))
     return scheduled(replace(kernel, core=WinogradOutput(tile), inputs=(products,)), parallel=parallel)
 
 
@@ -78,16 +94,41 @@ def _product(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
 
 
 def _in_registers(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
-    program, lanes = scheduling.program, scheduling.processor.lanes
-    padded = program.pad_end(kernel.inputs[1], -1, lanes)
-    packed = program.dense(padded.split(3, padded.shape[3] // lanes, lanes).permute([3, 2, 0, 1, 4]))
-    tiles, out = (
-        view.reshape((*view.shape[:2], prod(view.shape[2:-1]), view.shape[-1]))
-        for view in (kernel.inputs[0], kernel.out)
-    )
-    assert tiles and out
+    packed = _in_panels(scheduling.program, kernel.inputs[1], scheduling.processor.lanes)
+    tiles, out = _in_rows(kernel.inputs[0]), _in_rows(kernel.out)
     kernel = replace(kernel, core=WinogradProduct(), inputs=(tiles, packed), out=out)
     return scheduled(kernel, rows=min(IN_REGISTERS_ROWS, tiles.shape[2]), parallel=parallel)
+
+
+def _in_slices(tiles: View, weights: View, scheduling: Scheduling, parallel: int) -> View:
+    """Appends the kernel, and gives its products."""
+    program, processor, (*_, depth, columns) = scheduling.program, scheduling.processor, weights.shape
+    count, step = prod(tiles.shape[2:-1]), dot_for(tiles.dtype, weights.dtype, processor)
+    vectors = scheduling.choose("vectors", (2, 3, 4), vectors_in_slices(processor))
+    most = min(count, step.most_rows(vectors), _MOST_ROWS)
+    heights, span = range(ceil_div(most, 2), most + 1), vectors * step.lanes
+    rows = scheduling.choose("rows", heights, min(heights, key=lambda n: ceil_div(count, n) * (n + 0.5)))
+    staged_bytes = tiles.shape[0] * depth * span * tiles.itemsize
+    cuts = sorted(divisors(depth, depth), key=lambda n: abs(log(staged_bytes / n / _SLICE_BYTES)))
+    slices = scheduling.choose("slices", cuts[:3], cuts[0])
+    packed = _in_panels(program, weights, span)
+    products = _allocate(program, (*tiles.shape[:-1], packed.shape[0] * span), tiles.dtype)
+    product = Kernel(WinogradSlices(), (_in_rows(tiles), packed), plain(tiles.dtype), _in_rows(products))
+    program.kernels.append(scheduled(product, rows=rows, slices=slices, parallel=parallel))
+    return products.slice(products.rank - 1, 0, columns)
+
+
+def _in_panels(program: Program, weights: View, width: int) -> View:
+    """[3, 3, K, N] becomes [N / width, K, 3, 3, width]."""
+    padded = program.pad_end(weights, -1, width)
+    return program.dense(padded.split(3, padded.shape[3] // width, width).permute([3, 2, 0, 1, 4]))
+
+
+def _in_rows(view: View) -> View:
+    """With one axis for all the tiles."""
+    merged = view.reshape((*view.shape[:2], prod(view.shape[2:-1]), view.shape[-1]))
+    assert merged
+    return merged
 
 
 def _allocate(program: Program, shape: Sequence[int], dtype: str) -> View:

@@ -1,7 +1,7 @@
 """Whether a convolution takes Winograd's algorithm, with which tile, and where its weights are transformed.
 
 Transformed weights are 1.8 or 4 times as large. A library stores them so only as far as it has room, and else
-transforms them in each call. For few tiles that is done in registers, where there are enough of those.
+transforms them in each call. For few tiles the product does that as it goes: in registers, or in slices.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from modelbuild_compiler.ir.kernel import (
 )
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.winograd import POINTS
-from modelbuild_compiler.schedule.context import Scheduling
+from modelbuild_compiler.schedule.context import LATEST, Revision, Scheduling
 from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.processor import Processor
 
@@ -30,9 +30,11 @@ _WIDENING_COST = 24
 _TRANSFORMING_COST = 18
 #: Transforming weights in registers makes each multiply-add cost this many, in a tile of this height.
 _IN_REGISTERS_COST, IN_REGISTERS_ROWS = 1.6, 4
-_FEWEST_CHANNELS_IN_REGISTERS = 64
+#: Transforming them in slices costs as much as this many more tiles. Every panel reads all the tiles anew.
+_IN_SLICES_COST, _MOST_TILES_IN_SLICES = 6, 64
+_FEWEST_CHANNELS_FOR_FEW_TILES = 64
 #: The decision `winograd` is the tile, plus one of these for float weights that are not stored transformed.
-EACH_CALL, IN_REGISTERS = 10, 20
+EACH_CALL, IN_REGISTERS, IN_SLICES = 10, 20, 30
 #: By how much transformed weights may enlarge a library: this share of all weights, or this many bytes.
 _ROOM_SHARE, _ROOM_BYTES = 0.08, 256 << 10
 #: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
@@ -41,8 +43,12 @@ _MOST_INTEGER_CHANNELS = (1 << 31) // (4 * 9 * 255 * 128)
 
 def choose_way(kernel: Kernel, scheduling: Scheduling) -> int:
     """0 is a direct convolution."""
-    usual = _best(kernel, _costs(kernel, scheduling.processor), scheduling.compact)
+    usual = _best(kernel, _costs(kernel, scheduling.processor, scheduling.revision), scheduling.compact)
     return scheduling.choose("winograd", (0, *_ways(kernel, scheduling.processor)), usual)
+
+
+def vectors_in_slices(processor: Processor) -> int:
+    return 4 if processor.by_element else 2
 
 
 def without_room(program: Program, processor: Processor) -> set[Kernel]:
@@ -90,22 +96,34 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
     if not data.dtype == weights.dtype == "float32":
         return []
     has_registers = processor.registers >= 32 and not processor.by_element and not kernel.symbols
-    is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_IN_REGISTERS
+    is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_FOR_FEW_TILES
     return [
         *POINTS,
         *(EACH_CALL + tile for tile in POINTS),
         *[IN_REGISTERS + 4] * (has_registers and is_wide),
+        *[IN_SLICES + 4] * (is_wide and not kernel.symbols and _tiles(kernel, 4) <= _MOST_TILES_IN_SLICES),
     ]
 
 
-def _costs(kernel: Kernel, processor: Processor) -> dict[int, float]:
+def _tiles(kernel: Kernel, tile: int) -> int:
+    images, height, width, _ = map(typical, kernel.out.shape)
+    return images * ceil_div(height, tile) * ceil_div(width, tile)
+
+
+def _costs(kernel: Kernel, processor: Processor, revision: Revision = LATEST) -> dict[int, float]:
     """Of the ways that the rule considers, in multiply-adds."""
     costs: dict[int, float] = {0: typical(kernel.out.size * kernel.steps)}
     for way in _ways(kernel, processor):
-        images, height, width, columns = map(typical, kernel.out.shape)
-        depth, tile = kernel.inputs[0].shape[-1], way % EACH_CALL
-        tiles = images * ceil_div(height, tile) * ceil_div(width, tile)
-        if way > IN_REGISTERS:
+        depth, columns, tile = kernel.inputs[0].shape[-1], typical(kernel.out.shape[-1]), way % EACH_CALL
+        tiles = _tiles(kernel, tile)
+        if way > IN_SLICES:
+            if revision < Revision.CACHES:
+                continue
+            span = vectors_in_slices(processor) * processor.lanes
+            # Each thread takes whole panels.
+            issued = ceil_div(columns, span * processor.cores) * span * processor.cores
+            uses = (tiles + _IN_SLICES_COST) * issued / columns
+        elif way > IN_REGISTERS:
             uses = ceil_div(tiles, IN_REGISTERS_ROWS) * IN_REGISTERS_ROWS * _IN_REGISTERS_COST
         elif tiles < _FEWEST_TILES:
             continue

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from onnx import TensorProto
 from compiler.graphs import Graph, platform
 from compiler.ranged import RangedGraph
 from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.schedule.context import Revision, by_rule
 from modelbuild_compiler.schedule.records import BY_ELEMENT, TuningResult
 from modelbuild_compiler.tunable import tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
@@ -70,7 +72,7 @@ def test_bytes_stay_integers_in_windows_and_clamps_keep_a_nan(tmp_path):
 def test_a_record_from_before_these_loops_still_applies_and_is_exact(tmp_path):
     graph, records = products("int8", SHAPES[1:]), {}
     for kernel in tunable_kernels(split_model(graph.model()).graph, machine_for(platform("graviton3")), {}):
-        decisions = kernel.decide(lambda name, options, default: 0 if name == BY_ELEMENT else default)
+        decisions = replace(kernel, revision=Revision.FIRST).decide(by_rule)
         code, _ = kernel.code(decisions), decisions.pop(BY_ELEMENT, None)
         records[kernel.id] = [TuningResult(kernel.description, code, code, decisions)]
     manifest, (warning,) = graph.verify(tmp_path, "graviton3", schedules=records)

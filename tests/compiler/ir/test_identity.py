@@ -1,6 +1,7 @@
 """Users' tuning records are stored under kernels' ids and digests of their code, so neither may drift.
 
-identities.json holds the values of version 0.1.0. One that changes makes users' records of it obsolete.
+identities.json holds the values of version 0.1.0, and larger_records.json records that beat the rule's second
+revision. A value that changes makes users' records of it obsolete.
 """
 
 import dataclasses
@@ -14,7 +15,8 @@ from compiler.graphs import Graph
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.ir.identity import FORMS, from_json, to_json
 from modelbuild_compiler.ir.kernel import Core
-from modelbuild_compiler.schedule.records import BY_ELEMENT, TuningResult, applicable
+from modelbuild_compiler.schedule.context import Revision, by_rule
+from modelbuild_compiler.schedule.records import ADDED, TuningResult, applicable
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.tunable import tunable_kernels
 
@@ -22,6 +24,7 @@ MACHINES = {
     "x86-64-v3": Machine("x86_64-linux-gnu", "x86-64-v3", cores=8),
     "cortex-a76": Machine("aarch64-linux-gnu", "cortex-a76", cores=4),
 }
+LARGER_MACHINES = MACHINES | {"x86-64-v4": Machine("x86_64-linux-gnu", "x86-64-v4", cores=2)}
 
 
 def common_kernels():
@@ -47,13 +50,13 @@ def common_kernels():
 def identities(kernels, released):
     found = {}
     for kernel in kernels:
-        recorded = released[kernel.id]["decisions"] | {BY_ELEMENT: 0}
+        recorded = ADDED | released[kernel.id]["decisions"]
         decisions = kernel.decide(lambda name, options, default, recorded=recorded: recorded[name])
-        by_rule = kernel.decide(lambda name, options, default: 0 if name == BY_ELEMENT else default)
+        first_rule = dataclasses.replace(kernel, revision=Revision.FIRST).decide(by_rule)
         found[kernel.id] = {
             "name": kernel.description,
-            "rule": kernel.code(by_rule),
-            "decisions": {name: answer for name, answer in decisions.items() if name != BY_ELEMENT},
+            "rule": kernel.code(first_rule),
+            "decisions": {name: answer for name, answer in decisions.items() if name not in ADDED},
             "code": kernel.code(decisions),
         }
     return found
@@ -72,6 +75,25 @@ def test_ids_decisions_and_digests_are_the_released_ones(name):
         key: each["code"] for key, each in released.items()
     }
     assert ["predate" in warning for warning in warnings] == [True] * (name == "cortex-a76")
+
+
+def larger_kernels():
+    graph = Graph()
+    for channels, side in [(256, 14), (512, 7), (64, 56)]:
+        x, weights = graph.input(1, channels, side, side), graph.weight(channels, channels, 3, 3)
+        graph.check(graph.op("Conv", x, weights, pads=[1] * 4))
+    for rows, depth, columns in [(128, 3072, 768), (3136, 24, 144)]:
+        graph.check(graph.op("MatMul", graph.input(rows, depth), graph.weight(depth, columns)))
+    return graph
+
+
+@pytest.mark.parametrize("name", LARGER_MACHINES)
+def test_records_that_beat_an_earlier_rule_keep_their_code(name):
+    kernels = tunable_kernels(split_model(larger_kernels().model()).graph, LARGER_MACHINES[name], {})
+    released = json.loads(Path(__file__).with_name("larger_records.json").read_text())[name]
+    chosen, (warning,) = applicable(kernels, {key: [TuningResult(**each)] for key, each in released.items()})
+    assert chosen == {key: each["decisions"] for key, each in released.items()}
+    assert "predate today's rule" in warning
 
 
 def test_all_that_tells_kernels_apart_is_in_their_ids():

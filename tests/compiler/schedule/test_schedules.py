@@ -34,6 +34,27 @@ def test_random_schedules(tmp_path, seed):
     assert (manifest.kernels_tuned, warnings) == (manifest.kernels, [])
 
 
+def test_deep_products_in_slices(tmp_path):
+    graph = Graph()
+    graph.check(
+        graph.op("Gelu", graph.op("MatMul", graph.input(29, 3072), graph.weight(3072, 139, scale=0.02)))
+    )
+    x, weights = graph.input(2, 512, 7, 9), graph.weight(140, 512, 3, 3, scale=0.02)
+    graph.check(graph.op("Conv", x, weights, graph.weight(140), pads=[1] * 4, strides=[2, 2]))
+    x, weights = graph.input(17, 4096, dtype="int8"), graph.weight(4096, 133, dtype="int8")
+    graph.check(graph.op("MatMulInteger", x, weights))
+
+    def sliced(name, options, default):
+        if name in ("slices", "lookahead"):
+            return graph.pick(*options[1:])
+        return 2 if name == "vectors" else graph.pick(*options)
+
+    records = {kernel.id: [record_for(kernel, sliced)] for kernel in kernels_in(graph)}
+    assert sum(bool(record.decisions.get("slices")) for (record,) in records.values()) == 3
+    manifest, warnings = graph.verify(tmp_path, schedules=records)
+    assert (manifest.kernels_tuned, warnings) == (manifest.kernels, [])
+
+
 def test_a_kernel_is_known_by_its_structure_and_travels_as_json():
     def kernel(seed, columns):
         graph = Graph(seed)

@@ -1,8 +1,11 @@
-"""Where Winograd's weights are transformed: before storing them, in each call, or in registers."""
+"""Where Winograd's weights are transformed: before storing them, in each call, in registers or in slices."""
+
+import pytest
 
 from compiler.graphs import Graph, platform
 from compiler.schedule.records import record_for
 from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.schedule.context import by_rule
 from modelbuild_compiler.target.processor import processor_of
 from modelbuild_compiler.tunable import tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
@@ -27,6 +30,26 @@ def test_every_way_gives_the_same_results(tmp_path):
     }
     manifest, _ = graph.verify(tmp_path, schedules=records)
     assert manifest.kernels_tuned == len(ways)
+
+
+@pytest.mark.parametrize("device", ["host", "raspberry-pi-5"])
+def test_slices_of_any_shape_give_the_same_results(tmp_path, device):
+    graph = Graph()
+    # One tile, tiles that overlap, a prime depth, and columns that do not fill a panel.
+    for images, depth, side, columns in [(1, 64, 3, 64), (1, 192, 9, 70), (3, 67, 6, 65), (1, 130, 14, 96)]:
+        x, weights = (
+            graph.input(images, depth, side, side + 1),
+            graph.weight(columns, depth, 3, 3, scale=0.05),
+        )
+        graph.check(graph.op("Relu", graph.op("Conv", x, weights, graph.weight(columns), pads=[1] * 4)))
+
+    def in_slices(name, options, default):
+        return 34 if name == "winograd" else graph.pick(*options)
+
+    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform(device)), {})
+    records = {k.id: [record_for(k, in_slices)] for k in kernels if "winograd" in k.decide(by_rule)}
+    manifest, _ = graph.verify(tmp_path, device, schedules=records)
+    assert manifest.kernels_tuned == 4
 
 
 def test_an_untuned_library_is_hardly_larger_than_its_weights(tmp_path):

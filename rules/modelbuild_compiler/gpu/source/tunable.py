@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -96,6 +96,9 @@ class GpuKernel:
 
     def rule_code(self) -> str:
         return self.code(self.decide(by_rule))
+
+    def earlier_rule_codes(self) -> Iterator[str]:
+        return iter(())
 
     def module(self, decisions: Mapping[str, int]) -> tvm.IRModule:
         """A model of this one kernel, without parameters."""

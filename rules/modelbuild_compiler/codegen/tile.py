@@ -1,0 +1,283 @@
+"""One register tile of a matrix product or convolution: its sums, and how they are stored.
+
+A tile is `rows` results (pixels, tokens) by `vectors` vectors of output channels. The weights are packed in
+panels of one tile's width, which the inner loop reads straight through. The data is read where it lies: for
+each tap, every row of the tile points at its pixel, or at one row of padding that all share.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from math import prod
+
+from tvm import tirx
+
+from modelbuild_compiler.codegen import by_element
+from modelbuild_compiler.codegen.arithmetic import add_lanes, finish, identity
+from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
+from modelbuild_compiler.codegen.writer import (
+    Expr,
+    Variable,
+    Writer,
+    coordinates,
+    dot,
+    every,
+    flat_offset,
+    index,
+    lanes_of,
+    least,
+    spread,
+    within,
+)
+from modelbuild_compiler.ir.extents import ceil_div
+from modelbuild_compiler.ir.kernel import Contraction, Kernel
+from modelbuild_compiler.ir.view import Buffer, View
+from modelbuild_compiler.sizes import Extent, varies
+from modelbuild_compiler.target.dot import Dot
+from modelbuild_compiler.target.processor import CACHE_LINE, STREAM_AHEAD
+
+#: The array, and the offset in it, of the K elements that a row reads at one tap.
+Source = tuple[tirx.Buffer | Buffer, Expr]
+
+
+def parts_of(writer: Writer, count: Expr, size: Expr) -> Expr:
+    """Of positive values. Unlike a formula of sizes, it costs the compiler no reasoning about bounds."""
+    if isinstance(count, int) and isinstance(size, int):
+        return ceil_div(count, size)
+    return writer.let(tirx.Div(index(count) + index(size) - 1, index(size)))
+
+
+@dataclass(frozen=True)
+class Share:
+    """Which of how many, and usually how many, parts of the next panel a tile prefetches."""
+
+    part: Expr
+    parts: Expr
+    usual: int
+    near_if_alone: bool
+
+
+@dataclass(frozen=True)
+class Tile:
+    writer: Writer
+    kernel: Kernel
+    core: Contraction
+    step: Dot
+    #: By how many steps the weights are fetched into the first cache before they are used. 0 is not at all.
+    lookahead: int
+    matrix: Expr
+    first: Expr
+    rows: int
+    last: Expr | None
+    panel: Expr
+    columns: int
+
+    def accumulate(self, unroll: int, share: Share | None) -> list[list[Expr]]:
+        writer, step = self.writer, self.step
+        if step.by_element:
+            return self._accumulate_by_element(share)
+        totals, origin, depth = self._zeros(), self._origin(), self.core.depth // step.group
+        with self._taps() as (tap, sources), writer.loop(depth // unroll) as outer:
+            for inner in range(unroll):
+                k = outer * unroll + inner
+                position = writer.let(tap * depth + k)
+                if share is not None:
+                    self._prefetch(origin, self._panel_size, position, share)
+                self._add_step(totals, sources, k, origin + position * self._pitch)
+        values = [[total.value for total in sums] for sums in totals]
+        return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
+
+    def add_slice(
+        self, part: Expr, slices: int, unroll: int, share: Share | None, held: Buffer, place: Expr
+    ) -> None:
+        """Adds to the sums at `place` in `held`. `part` counts through the `slices` of all taps."""
+        writer, step, kernels = self.writer, self.step, [window.kernel for window in self.core.windows]
+        totals, depth = self._zeros(), self.core.depth // step.group // slices
+        cells = {n * step.lanes: total for n, total in enumerate(chain.from_iterable(totals))}
+        with writer.when(part > 0):
+            for offset, total in cells.items():
+                total.set(writer.load(held, place + offset, step.lanes))
+        *taps, own = map(writer.let, coordinates(part, [*kernels, slices]))
+        sources = [self._source(*self._corner(self._row(row)), taps) for row in range(self.rows)]
+        origin = writer.let(self._origin() + part * (depth * self._pitch))
+        with writer.loop(depth // unroll) as outer:
+            for inner in range(unroll):
+                k = writer.let(outer * unroll + inner)
+                if share is not None:
+                    self._prefetch(origin, depth * self._pitch, k, share)
+                self._add_step(totals, sources, own * depth + k, origin + k * self._pitch)
+        for offset, total in cells.items():
+            writer.store(held, place + offset, total.value, step.lanes)
+
+    @property
+    def _pitch(self) -> int:
+        """The weights of one step."""
+        return prod(self.kernel.inputs[1].shape[-2:])
+
+    @property
+    def _panel_size(self) -> Extent:
+        return prod(self.kernel.inputs[1].shape[self.core.batch + 1 :])
+
+    def _zeros(self) -> list[list[Variable]]:
+        zero = identity("add", self.step.result, self.step.sum_lanes)
+        vectors = ceil_div(self.columns, self.step.lanes)
+        return [[self.writer.variable(zero) for _ in range(vectors)] for _ in range(self.rows)]
+
+    def _add_step(self, totals: list[list[Variable]], sources: list[Source], k: Expr, start: Expr) -> None:
+        """Multiplies step `k` of each row by the weights at `start`."""
+        writer, step, (data, packed, *_) = self.writer, self.step, self.kernel.inputs
+        start, chunk = writer.let(start), step.lanes * step.group
+        for line in range(0, self._pitch if self.lookahead else 0, CACHE_LINE // packed.itemsize):
+            writer.prefetch(packed.buffer, start + self.lookahead * self._pitch + line, level=1)
+        weights = [
+            writer.let(widen(step, writer.load(packed.buffer, start + n * chunk, chunk)))
+            for n in range(len(totals[0]))
+        ]
+        for (source, offset), sums in zip(sources, totals, strict=True):
+            group = writer.load(source, offset + k * (step.group * data.strides[-1]), step.group)
+            value = writer.let(broadcast(step, group))
+            for total, factor in zip(sums, weights, strict=True):
+                total.set(multiply_add(step, total.value, value, factor))
+
+    def _accumulate_by_element(self, share: Share | None) -> list[list[Expr]]:
+        writer, step, (data, packed, *_) = self.writer, self.step, self.kernel.inputs
+        pitch, depth, stride = prod(packed.shape[-2:]), self.core.depth // step.group, data.strides[-1]
+        taps, vectors = prod(w.kernel for w in self.core.windows), ceil_div(self.columns, step.lanes)
+        sums, origin = by_element.sums_for(writer, step, self.rows, vectors, taps, depth), self._origin()
+        with self._taps() as (tap, sources):
+
+            def rows(k: Expr, steps: int) -> list[Expr]:
+                start, lanes = k * (step.group * stride), steps * step.group
+                return [spread(writer.load(row, at + start, lanes, stride), lanes) for row, at in sources]
+
+            def weights(k: Expr, start: int, lanes: int) -> Expr:
+                return writer.load(packed.buffer, origin + (tap * depth + k) * pitch + start, lanes)
+
+            def prefetch(k: Expr, steps: int) -> None:
+                if share is not None:
+                    self._prefetch(origin, self._panel_size, tap * depth + k, share, steps)
+
+            sums.add(tap, by_element.Operands(rows, weights, prefetch))
+        # ARM narrows two registers into one, so results of 8 and 16 bits are finished a row at a time.
+        is_narrow = self.kernel.out.itemsize < 4 and vectors > 1 and not varies(self.kernel.out.shape[-1])
+        lanes = list(range(vectors * step.lanes))
+        return [[tirx.Shuffle(row, lanes)] if is_narrow else row for row in sums.values()]
+
+    def _origin(self) -> Expr:
+        """The offset of the panel."""
+        packed, batch = self.kernel.inputs[1], self.core.batch
+        return self.writer.let(
+            packed.offset + flat_offset(packed, 0, batch, self.matrix) + self.panel * packed.strides[batch]
+        )
+
+    @contextmanager
+    def _taps(self) -> Iterator[tuple[Expr, list[tuple[tirx.Buffer, Expr]]]]:
+        """The loops over the taps. Gives a tap's number, and what each row reads there."""
+        kernels = [window.kernel for window in self.core.windows]
+        corners = [self._corner(self._row(row)) for row in range(self.rows)]
+        with self.writer.loops(kernels) as taps:
+            sources = [self._source(*corner, taps) for corner in corners]
+            yield dot(taps, [prod(kernels[axis + 1 :]) for axis in range(len(kernels))]), sources
+
+    def _row(self, row: Expr) -> Expr:
+        return self.first + row if self.last is None else least(self.first + row, self.last)
+
+    def _stored_rows(self) -> Expr:
+        """A count that LLVM does not know also keeps it from copying the formula for each row."""
+        height = prod(self.kernel.out.shape[self.core.batch : -1])
+        return least(self.rows, height - self.first) if varies(height) else self.rows
+
+    def _corner(self, row: Expr) -> tuple[Expr, list[Expr]]:
+        """Where a row's first tap lies: as an offset in the data, and along each window."""
+        data, windows, batch = self.kernel.inputs[0], self.core.windows, self.core.batch
+        space = data.rank - 1 - len(windows)
+        plain, *results = coordinates(
+            self.writer.let(row), [prod(data.shape[batch:space]), *(w.count for w in windows)]
+        )
+        corner = [self.writer.let(w.source(at, 0)) for w, at in zip(windows, results, strict=True)]
+        offset = (
+            data.offset + flat_offset(data, 0, batch, self.matrix) + flat_offset(data, batch, space, plain)
+        )
+        return self.writer.let(offset + dot(corner, data.strides[space:-1])), corner
+
+    def _source(self, offset: Expr, corner: list[Expr], taps: list[Expr]) -> tuple[tirx.Buffer, Expr]:
+        """The array, and the offset in it, of the K elements that a row reads at one tap."""
+        writer, windows = self.writer, self.core.windows
+        data, _, *padding = self.kernel.inputs
+        moves = [tap * window.dilation for tap, window in zip(taps, windows, strict=True)]
+        offset = offset + dot(moves, data.strides[data.rank - 1 - len(windows) : -1])
+        inside = every(
+            [
+                within(at + move, w.size)
+                for w, at, move in zip(windows, corner, moves, strict=True)
+                if w.padded
+            ]
+        )
+        if inside is True:
+            return data.buffer, writer.let(offset)
+        addresses = writer.address(data.buffer, offset), writer.address(padding[0].buffer, padding[0].offset)
+        return writer.pointer(
+            addresses[1] if inside is False else tirx.Select(inside, *addresses), data.dtype
+        ), 0
+
+    def _prefetch(self, origin: Expr, size: Extent, position: Expr, share: Share, steps: int = 1) -> None:
+        """While `size` weights from `origin` are used, fetches a share of as many that follow them."""
+        packed, pitch = self.kernel.inputs[1], self._pitch
+        pace = parts_of(self.writer, pitch, share.parts)
+        ahead, usual = size, share.usual
+        if share.near_if_alone:
+            ahead = tirx.Select(index(share.parts) > 1, index(size), index(STREAM_AHEAD // packed.itemsize))
+            usual = usual if self.last is None else 1
+        start = origin + ahead + (share.part * (size // pitch) + position) * pace
+        for line in range(0, steps * ceil_div(pitch, usual), CACHE_LINE // packed.itemsize):
+            self.writer.prefetch(packed.buffer, start + line)
+
+    def store(self, totals: list[list[Expr]], column: Expr, inline: bool) -> None:
+        """Unless `inline`, the sums go through the stack, so that one copy of the formula serves all rows."""
+        writer, lanes = self.writer, lanes_of(totals[0][0])
+        starts = range(0, self.columns, lanes)
+        if inline:
+            for row, sums in enumerate(totals):
+                for start, total in zip(starts, sums, strict=True):
+                    count = min(lanes, self.columns - start)
+                    value = total if count == lanes else tirx.Shuffle([total], list(range(count)))
+                    self._finish(row, column + start, count, value)
+            return
+        pitch = len(starts) * lanes
+        stack = writer.scratch(self.step.result, self.rows * pitch)
+        for row, sums in enumerate(totals):
+            for start, total in zip(starts, sums, strict=True):
+                writer.store(stack, row * pitch + start, total, lanes)
+        if varies(self.kernel.out.shape[-1]):
+            self._store_some(stack, pitch, column, lanes)
+        else:
+            self.store_held(stack, 0, column, lanes)
+
+    def store_held(self, held: Buffer | tirx.Buffer, place: Expr, column: Expr, lanes: int) -> None:
+        """Of sums that lie at `place`, in rows of whole vectors."""
+        writer, pitch = self.writer, ceil_div(self.columns, lanes) * lanes
+        with writer.loop(self._stored_rows()) as row:
+            for start in range(0, self.columns, lanes):
+                count, offset = min(lanes, self.columns - start), place + (row * pitch + start)
+                self._finish(row, column + start, count, writer.load(held, offset, count))
+
+    def _store_some(self, stack: tirx.Buffer, pitch: int, column: Expr, widest: int) -> None:
+        """The columns that lie within a width that varies, by the widest vectors that fit in them."""
+        writer, beyond = self.writer, self.columns + 1
+        count = writer.let(least(self.kernel.out.shape[-1] - column, self.columns))
+        for lanes in dict.fromkeys((widest, min(4, widest), 1)):
+            extents = [self._stored_rows(), parts_of(writer, count, lanes)]
+            with writer.when(count >= lanes, count < beyond), writer.loops(extents) as (row, step):
+                start = writer.let(least(step * lanes, count - lanes))
+                self._finish(row, column + start, lanes, writer.load(stack, row * pitch + start, lanes))
+            beyond = lanes
+
+    def _finish(self, row: Expr, column: Expr, lanes: int, value: Expr) -> None:
+        finish(self.writer, self.kernel, lambda view: self._locate(view, row, column), lanes, value)
+
+    def _locate(self, view: View, row: Expr, column: Expr) -> tuple[Expr, int]:
+        batch = self.core.batch
+        offset = flat_offset(view, 0, batch, self.matrix)
+        offset = offset + flat_offset(view, batch, view.rank - 1, self._row(row))
+        return view.offset + offset + column * view.strides[-1], view.strides[-1]
