@@ -212,7 +212,7 @@ class Plan:
 
 def _by_source_alone(program: Program, kernels: Sequence[Step]) -> tuple[list[Step], list[Step]]:
     """The kernels of a generator's encoder, and all the others. Its source is the first of two inputs."""
-    if not program.caches or len(program.inputs) < 2:
+    if not program.generates or len(program.inputs) < 2:
         return [], list(kernels)
     source, tokens = program.inputs
     writers = Counter(buffer for kernel in kernels for buffer in kernel.writes)

@@ -78,6 +78,9 @@ class Value:
             return constant(0, dtype)
         return self if dtype == self.dtype else Value(Term("cast", dtype), (self,))
 
+    def reinterpret(self, dtype: str) -> "Value":
+        return Value(Term("reinterpret", dtype), (self,))
+
     def clip(self, low: "Value | float", high: "Value | float") -> "Value":
         return self.apply("maximum", low).apply("minimum", high)
 
@@ -125,12 +128,16 @@ class Value:
 Function = Callable[..., Value]
 
 
-def rewritten(formula: Formula, change: Callable[[Value], Value]) -> Formula:
-    """`change` is given each term, on operands that it has already changed."""
+def values_of(formula: Formula, change: Callable[[Value], Value] = lambda value: value) -> list[Value]:
+    """One for each term. `change` is given each, on operands that it has already changed."""
     values: list[Value] = []
     for term in formula:
         values.append(change(Value(term, tuple(values[arg] for arg in term.args))))
-    return values[-1].formula()
+    return values
+
+
+def rewritten(formula: Formula, change: Callable[[Value], Value]) -> Formula:
+    return values_of(formula, change)[-1].formula()
 
 
 def constant(number: Extent | float, dtype: str) -> Value:

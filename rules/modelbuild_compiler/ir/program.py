@@ -70,6 +70,11 @@ class Program:
         self._sizes: dict[Buffer, Extent] = {}
 
     @property
+    def generates(self) -> bool:
+        """Only a generator has caches."""
+        return bool(self.caches)
+
+    @property
     def results(self) -> list[View]:
         return [*self.outputs, *(after for _, after in self.state)]
 

@@ -47,7 +47,7 @@ def _attend(program: Program, core: Attention, queries: View, keys: View, values
     group = 1 if heads == shared else heads // shared
     # What an encoder gives is read again for each token, a head at a time.
     is_kept = lower(count) == 1 and not set(symbols_of(count)) & set(symbols_of(keys.shape[2]))
-    arranged = program.dense if is_kept and program.caches else program.rows
+    arranged = program.dense if is_kept and program.generates else program.rows
     inputs = [program.rows(queries).split(1, shared, group), arranged(keys), arranged(values)]
     for view in bias:
         if program.known(view) != 0:

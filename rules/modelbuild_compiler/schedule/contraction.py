@@ -80,7 +80,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     prefetch = scheduling.choose(
         "prefetch", (0, 1) if cold else (), int(cold and panels * panel_bytes > 128 << 10)
     )
-    if prefetch and scheduling.program.caches:
+    if prefetch and scheduling.program.generates:
         prefetch = NEAR_IF_ALONE
     depth = kernel.core.depth // step.group // max(1, slices)
     unroll = scheduling.choose("unroll", () if step.by_element else divisors(depth, 4), 1)

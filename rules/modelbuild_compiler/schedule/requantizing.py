@@ -47,7 +47,7 @@ def shortened(program: Program, kernel: Step) -> Step:
         return kernel
     rounded, zero = found
     zero = zero.cast("int32") - excess.cast("int32")
-    bits = Value(Term("reinterpret", "int32"), (rounded,))
+    bits = rounded.reinterpret("int32")
     return replace(kernel, formula=(bits + folder.stored(zero)).cast(kernel.out.dtype).formula())
 
 
@@ -55,10 +55,8 @@ class _Folder:
     def __init__(self, program: Program, kernel: Kernel) -> None:
         self._program, self._shape = program, kernel.out.shape
         self._fixed: set[Value] = set()
-        values: list[Value] = []
-        for term in kernel.formula:
-            values.append(value := Value(term, tuple(values[arg] for arg in term.args)))
-            if _is_fixed(term) and self._fixed.issuperset(value.operands):
+        for value in (values := formula.values_of(kernel.formula)):
+            if _is_fixed(value.term) and self._fixed.issuperset(value.operands):
                 self._fixed.add(value)
         self.result = values[-1]
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from modelbuild_compiler.dims import SizeRange
 from modelbuild_compiler.ir import formula
-from modelbuild_compiler.ir.formula import Formula, Term, Value
+from modelbuild_compiler.ir.formula import Formula, Value
 from modelbuild_compiler.ir.kernel import Contraction, Kernel, Pointwise, Reduction
 from modelbuild_compiler.ir.program import Head, Program
 from modelbuild_compiler.ir.view import View
@@ -27,7 +27,7 @@ _ROUNDING = 2.0**-22
 
 def is_head(program: Program, kernel: Kernel) -> bool:
     """Whether it gives a generator's logits from float32 weights, by a formula that keeps their order."""
-    if not program.caches or kernel.out.buffer != program.outputs[0].buffer:
+    if not program.generates or kernel.out.buffer != program.outputs[0].buffer:
         return False
     if not isinstance(kernel.core, Contraction) or kernel.core.windows or kernel.core.batch:
         return False
@@ -46,7 +46,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     """Gives the kernel that computes a run of logits, and sets the program's `head`."""
     program, (data, weights) = scheduling.program, kernel.inputs
     depth, count = weights.shape
-    bits = _as("uint32", formula.load(weights))
+    bits = formula.load(weights).reinterpret("uint32")
     planes = [program.evaluate(part.cast("uint16"), weights.shape, (1, 0)) for part in (bits / _HALF, bits)]
     upper, lower = (plane.permute((1, 0)) for plane in planes)
     program.copies[weights] = partial(_look_up, planes)
@@ -103,12 +103,8 @@ def _sum(term: Callable[..., Value], inputs: Sequence[View]) -> Reduction:
     return Reduction("add", term(*(formula.core(view.dtype, n) for n, view in enumerate(inputs))).formula())
 
 
-def _as(dtype: str, value: Value) -> Value:
-    return Value(Term("reinterpret", dtype), (value,))
-
-
 def _joined(upper: Value, lower: Value | None = None) -> Value:
-    return _as("float32", upper.cast("uint32") * _HALF + (lower.cast("uint32") if lower else 0))
+    return (upper.cast("uint32") * _HALF + (lower.cast("uint32") if lower else 0)).reinterpret("float32")
 
 
 def _squared_error(depth: int, upper: Value, lower: Value) -> Value:
