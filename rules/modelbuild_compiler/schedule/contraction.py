@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from math import gcd, prod
+from typing import NamedTuple
 
 from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.formula import cost
@@ -23,11 +24,22 @@ _MANY_TILES = 16
 #: A generator's `prefetch`. Tiles share the fetching of the next panel, but most of its calls have one tile.
 #: That fetches only a little ahead, since the panel after a thread's last is another thread's.
 NEAR_IF_ALONE = 2
-_FIRST_CACHE_BYTES = 32 << 10
-#: A panel of one vector's width that is this large is cut along K, into slices of at most the second size.
-_DEEP_BYTES, _SLICE_BYTES = 64 << 10, 96 << 10
+_FIRST_CACHE_BYTES, _LEAST_SLICE_BYTES = 32 << 10, 10 << 10
+#: A sum of fewer steps is short.
+_MANY_STEPS = 64
 #: With this many rows for each, threads do better to keep their own rows than their own weights.
 _ROWS_OF_A_THREAD = 48
+
+
+class _Slicing(NamedTuple):
+    """Weights that take `from_bytes` for one vector of columns are cut along K, into at most `most_bytes`."""
+
+    from_bytes: int
+    most_bytes: int
+
+
+#: For the first cache, and for the second. Only with AVX2's floats has the first been found to pay.
+_NEAR_SLICES, _FAR_SLICES = _Slicing(24 << 10, 20 << 10), _Slicing(64 << 10, 96 << 10)
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
@@ -45,7 +57,9 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
 
     is_fixed = weights.buffer.static and not (kernel.symbols or kernel.core.batch or reduction_lanes)
     can_slice = is_fixed and not step.by_element and height > _MOST_ROWS
-    is_deep = can_slice and vector_bytes >= _DEEP_BYTES and needed >= 4 * processor.cores
+    is_avx2 = (step.name, step.data, step.lanes) == ("fma", "float32", 8)
+    slicing = _NEAR_SLICES if is_avx2 else _FAR_SLICES
+    is_deep = can_slice and vector_bytes >= slicing.from_bytes and needed >= 4 * processor.cores
     sliced = is_deep and scheduling.revision >= Revision.CACHES
 
     def row_options(vectors: int) -> range:
@@ -72,7 +86,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
 
     tiles, panel_bytes, slices = ceil_div(height, rows), vectors * vector_bytes, 0
     if can_slice and needed > vectors and panel_bytes > _FIRST_CACHE_BYTES:
-        slices = _slices(kernel.core, scheduling, step, panel_bytes, sliced)
+        slices = _slices(kernel.core, scheduling, step, panel_bytes, slicing.most_bytes * sliced)
     blocks = _blocks(kernel, scheduling, tiles, needed * vector_bytes, slices) if needed > vectors else 1
 
     panels = ceil_div(needed, vectors) * typical(prod(weights.distinct().shape[: kernel.core.batch]))
@@ -83,11 +97,15 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     if prefetch and scheduling.program.generates:
         prefetch = NEAR_IF_ALONE
     depth = kernel.core.depth // step.group // max(1, slices)
-    unroll = scheduling.choose("unroll", () if step.by_element else divisors(depth, 4), 1)
+    turns = [1] if step.by_element else divisors(depth, 4)
+    unrolls = is_avx2 and not kernel.symbols and depth >= _MANY_STEPS
+    unroll = scheduling.choose(
+        "unroll", turns, scheduling.revised(Revision.CACHES, turns[-1] if unrolls else 1, 1)
+    )
     # Whether this helps or hurts depends on the processor's own prefetching, so only tuning asks for it.
     streams = is_fixed and not step.by_element and panel_bytes > _FIRST_CACHE_BYTES
     lookahead = scheduling.choose("lookahead", (0, 16) if streams else (), 0)
-    short = steps // step.group < 64 and cost(kernel.formula) < 12
+    short = steps // step.group < _MANY_STEPS and cost(kernel.formula) < 12
     inline = 0 if slices or varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)
 
@@ -108,15 +126,13 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     )
 
 
-def _slices(core: Contraction, scheduling: Scheduling, step: Dot, panel_bytes: int, sliced: bool) -> int:
+def _slices(core: Contraction, scheduling: Scheduling, step: Dot, panel_bytes: int, most_bytes: int) -> int:
     """Into how many parts each tap's weights are cut. With 0, a tile's sums stay in registers throughout."""
     tap_bytes = panel_bytes // prod(window.kernel for window in core.windows)
-    options = [
-        n
-        for n in divisors(core.depth // step.group, 64)
-        if _SLICE_BYTES // 8 <= tap_bytes // n <= _SLICE_BYTES
-    ]
-    return scheduling.choose("slices", (0, *options), options[0] if sliced and options else 0)
+    cuts = divisors(core.depth // step.group, 64)
+    options = [n for n in cuts if _LEAST_SLICE_BYTES <= tap_bytes // n <= _FAR_SLICES.most_bytes]
+    usual = next((n for n in options if tap_bytes // n <= most_bytes), 0)
+    return scheduling.choose("slices", (0, *options), usual)
 
 
 def _blocks(kernel: Kernel, scheduling: Scheduling, tiles: int, weight_bytes: int, slices: int) -> int:
