@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
-from modelbuild_compiler.codegen.writer import Expr, Writer, index, number, scalar
+from modelbuild_compiler.codegen.writer import Expr, Writer, element, index, number, scalar
 from modelbuild_compiler.ir.winograd import matrices, points_of
 
 
@@ -23,10 +23,14 @@ def factors_of(count: int) -> list[float]:
     return [*(row[0] for row in finite), last[2]]
 
 
-def chosen(writer: Writer, position: Expr, options: Sequence[float]) -> Expr:
-    value = scalar(options[0], "float32")
-    for n, option in list(enumerate(options))[1:]:
-        value = tirx.Select(tirx.EQ(index(position), index(n)), scalar(option, "float32"), value)
+def _exactly(value: float, dtype: str) -> float:
+    return value if dtype == "float32" else round(value)
+
+
+def chosen(writer: Writer, position: Expr, options: Sequence[float], dtype: str = "float32") -> Expr:
+    value, *others = (scalar(_exactly(option, dtype), dtype) for option in options)
+    for n, option in enumerate(others, 1):
+        value = tirx.Select(tirx.EQ(index(position), index(n)), option, value)
     return writer.let(value)
 
 
@@ -44,7 +48,7 @@ def across_columns(
             yield low
             continue
         if abs(at) not in evens:
-            evens[abs(at)] = writer.let(high * number(at * at, high) + low)
-        term = middle * number(abs(at), middle)
+            evens[abs(at)] = writer.let(high * number(_exactly(at * at, element(high)), high) + low)
+        term = middle * number(_exactly(abs(at), element(middle)), middle)
         yield writer.let(term + evens[at] if at > 0 else evens[-at] - term)
     yield high

@@ -6,12 +6,13 @@ Each slice of a panel's channels is read from memory once, and its transformed w
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from math import gcd
+from math import gcd, prod
 
 from modelbuild_compiler.codegen.arithmetic import identity
 from modelbuild_compiler.codegen.by_element import element
+from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
 from modelbuild_compiler.codegen.winograd_filter import across_columns, chosen, factors_of, runs_of_points
-from modelbuild_compiler.codegen.writer import Expr, Writer, dot, index, least, spread, within
+from modelbuild_compiler.codegen.writer import Expr, Variable, Writer, dot, index, least, spread, within
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.ir.view import Buffer, View
@@ -19,21 +20,19 @@ from modelbuild_compiler.ir.winograd import points_of
 from modelbuild_compiler.target.dot import Dot, dot_for
 from modelbuild_compiler.target.processor import CACHE_LINE, Processor
 
-#: The steps of one turn of the inner loop, which ARM loads at once.
+#: The steps of one turn of the inner loop, which ARM loads at once. Products that are added apart take half.
 _RUN = 4
 
 
 def write(
     writer: Writer, kernel: Kernel, processor: Processor, rows: int, slices: int, parallel: int
 ) -> None:
-    (panels, depth, _, _, span), (count, _, tiles, _) = kernel.inputs[1].shape, kernel.out.shape
-    groups, depth = ceil_div(tiles, rows), depth // slices
-    step = dot_for("float32", "float32", processor)
-    # The transformed weights of one point of the rows, and the sums of all points.
-    staged = View.dense(Buffer(-1, count * (depth + 1) * span, "float32", False), (count, depth + 1, span))
-    held = View.dense(
-        Buffer(-2, count * count * groups * rows * span, "float32", False), (count, count, groups, rows, span)
-    )
+    (tiles, weights), (count, _, height, _) = kernel.inputs, kernel.out.shape
+    step, (panels, depth, _, _, pitch) = dot_for(tiles.dtype, weights.dtype, processor), weights.shape
+    depth, span = depth // slices, pitch // step.group
+    # One step more keeps the points' weights in different sets of the cache.
+    staged = _scratch(-1, step.data, count, depth + 1, pitch)
+    held = _scratch(-2, step.result, count, count, ceil_div(height, rows), rows, span)
     with writer.tasks([panels], parallel) as (panel,):
         writer.borrow(staged.buffer)
         writer.borrow(held.buffer)
@@ -41,8 +40,12 @@ def write(
             piece = _Slice(writer, kernel, step, panel, part, slices, depth, staged, held)
             with writer.loop(count) as i:
                 piece.transform(i)
-                with writer.loops([count, groups]) as (j, group):
+                with writer.loops(held.shape[1:3]) as (j, group):
                     piece.multiply(i, j, group)
+
+
+def _scratch(number: int, dtype: str, *shape: int) -> View:
+    return View.dense(Buffer(number, prod(shape), dtype, False), shape)
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,11 @@ class _Slice:
     panel: Expr
     part: Expr
     slices: int
+    #: In steps.
     depth: int
+    #: The transformed weights for one point of the rows.
     staged: View
+    #: The sums of all points, between slices.
     held: View
 
     @property
@@ -62,67 +68,82 @@ class _Slice:
         weights = self.kernel.inputs[1]
         return weights.offset + dot([self.panel, self.part * self.depth], weights.strides[:2])
 
+    @property
+    def _chunk(self) -> int:
+        """The weights in one vector."""
+        return self.step.lanes * self.step.group
+
     def transform(self, i: Expr) -> None:
-        writer, weights, staged, lanes = self.writer, self.kernel.inputs[1], self.staged, self.step.lanes
+        writer, weights, staged, chunk = self.writer, self.kernel.inputs[1], self.staged, self._chunk
         count = staged.shape[0]
-        point = writer.let(spread(chosen(writer, i, points_of(count - 2)), lanes))
+        point = writer.let(spread(chosen(writer, i, points_of(count - 2), staged.dtype), chunk))
         for first, length, alone in runs_of_points(count):
             with writer.when(within(i - first, length)), writer.loop(self.depth) as k:
-                for column in range(0, staged.shape[-1], lanes):
+                for column in range(0, staged.shape[-1], chunk):
                     tap = partial(self._tap, writer.let(self._origin + k * weights.strides[1] + column))
                     for j, weight in enumerate(across_columns(writer, tap, count, alone, point)):
-                        writer.store(staged.buffer, dot([j, k, column], staged.strides), weight, lanes)
+                        writer.store(staged.buffer, dot([j, k, column], staged.strides), weight, chunk)
 
     def _tap(self, start: Expr, *place: int) -> Expr:
         weights = self.kernel.inputs[1]
-        return self.writer.load(weights.buffer, start + dot(place, weights.strides[2:4]), self.step.lanes)
+        offset = start + dot(place, weights.strides[2:4])
+        return widen(self.step, self.writer.load(weights.buffer, offset, self._chunk))
 
     def multiply(self, i: Expr, j: Expr, group: Expr) -> None:
-        writer, (tiles, weights), out = self.writer, self.kernel.inputs, self.kernel.out
-        (count, _, groups, rows, span), lanes = self.held.shape, self.step.lanes
+        writer, out, held, lanes = self.writer, self.kernel.out, self.held, self.step.lanes
+        count, _, groups, rows, span = held.shape
         first = writer.let(least(group * rows, out.shape[2] - rows))
-        place = writer.let(dot([i, j, group], self.held.strides[:3]))
+        place = writer.let(dot([i, j, group], held.strides[:3]))
         totals = {
-            (row, column): writer.variable(identity("add", "float32", lanes))
+            (row, column): writer.variable(identity("add", out.dtype, lanes))
             for row in range(rows)
             for column in range(0, span, lanes)
         }
         with writer.when(index(self.part) > 0):
             for (row, column), total in totals.items():
-                total.set(writer.load(self.held.buffer, place + row * span + column, lanes))
-
-        data = writer.let(dot([i, j, first, self.part * self.depth], tiles.strides))
-        # Each tile fetches its share of the next slice.
-        number, run = writer.let((i * count + j) * groups + group), gcd(self.depth, _RUN)
-        pace = ceil_div(weights.strides[1], count * count * groups)
-        ahead = writer.let(self._origin + self.depth * (weights.strides[1] + number * pace))
-        with writer.loop(self.depth // run) as outer:
-            for line in range(0, pace * run, CACHE_LINE // weights.itemsize):
-                writer.prefetch(weights.buffer, ahead + outer * (run * pace) + line)
-            starts = [data + row * tiles.strides[2] + outer * run for row in range(rows)]
-            for k, values in enumerate(self._in_every_lane(starts, run)):
-                offset = dot([j, outer * run + k], self.staged.strides[:2])
-                factors = {
-                    column: writer.let(writer.load(self.staged.buffer, offset + column, lanes))
-                    for column in range(0, span, lanes)
-                }
-                for (row, column), total in totals.items():
-                    total.set(factors[column] * values[row] + total.value)
-
+                total.set(writer.load(held.buffer, place + row * span + column, lanes))
+        self._add(totals, i, j, first, writer.let((i * count + j) * groups + group))
         with writer.when(index(self.part) < self.slices - 1):
             for (row, column), total in totals.items():
-                writer.store(self.held.buffer, place + row * span + column, total.value, lanes)
+                writer.store(held.buffer, place + row * span + column, total.value, lanes)
         with writer.when(index(self.part) >= self.slices - 1):
-            down, across = (chosen(writer, point, factors_of(count)) for point in (i, j))
+            # Doubled, the factors of F(2x2) are whole.
+            factors = [each * (1 if out.dtype == "float32" else 2) for each in factors_of(count)]
+            down, across = (chosen(writer, point, factors, out.dtype) for point in (i, j))
             factor = writer.let(spread(down * across, lanes))
             for (row, column), total in totals.items():
                 offset = dot([i, j, first + row, self.panel * span + column], out.strides)
                 writer.store(out.buffer, offset, total.value * factor, lanes)
 
+    def _add(
+        self, totals: dict[tuple[int, int], Variable], i: Expr, j: Expr, first: Expr, share: Expr
+    ) -> None:
+        """The inner loop. Meanwhile it fetches its `share` of the next slice."""
+        writer, step, (tiles, weights), staged = self.writer, self.step, self.kernel.inputs, self.staged
+        (rows, span), run = self.held.shape[3:], gcd(self.depth, _RUN if step.accumulates else _RUN // 2)
+        data = writer.let(dot([i, j, first, self.part * self.depth * step.group], tiles.strides))
+        pace = ceil_div(weights.strides[1], prod(self.held.shape[:3]))
+        ahead = writer.let(self._origin + self.depth * (weights.strides[1] + share * pace))
+        with writer.loop(self.depth // run) as outer:
+            for line in range(0, pace * run, CACHE_LINE // weights.itemsize):
+                writer.prefetch(weights.buffer, ahead + outer * (run * pace) + line)
+            starts = [data + row * tiles.strides[2] + outer * (run * step.group) for row in range(rows)]
+            for k, values in enumerate(self._in_every_lane(starts, run)):
+                offset = dot([j, outer * run + k], staged.strides[:2])
+                factors = {
+                    column: writer.let(writer.load(staged.buffer, offset + column * step.group, self._chunk))
+                    for column in range(0, span, step.lanes)
+                }
+                for (row, column), total in totals.items():
+                    total.set(multiply_add(step, total.value, factors[column], values[row]))
+
     def _in_every_lane(self, starts: list[Expr], run: int) -> Iterator[list[Expr]]:
         """For each of `run` steps, the data of every row."""
-        writer, tiles = self.writer, self.kernel.inputs[0].buffer
-        if self.step.by_element:
+        writer, step, tiles = self.writer, self.step, self.kernel.inputs[0].buffer
+        if step.by_element:
             loaded = [writer.let(writer.load(tiles, start, run)) for start in starts]
-            return ([element(self.step, row, k) for row in loaded] for k in range(run))
-        return ([spread(writer.load(tiles, at + k), self.step.lanes) for at in starts] for k in range(run))
+            return ([element(step, row, k) for row in loaded] for k in range(run))
+        return (
+            [broadcast(step, writer.load(tiles, start + k * step.group, step.group)) for start in starts]
+            for k in range(run)
+        )

@@ -221,7 +221,7 @@ class WinogradProduct:
 
 @dataclass(frozen=True)
 class WinogradSlices:
-    """The same, by way of the cache. The weights are [N / width, K, 3, 3, width], and N is whole panels."""
+    """The same, by way of the cache. The weights are [N / width, steps, 3, 3, a step's for one panel]."""
 
 
 @dataclass(frozen=True)

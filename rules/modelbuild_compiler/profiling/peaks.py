@@ -29,31 +29,26 @@ _SMALLEST, _LARGEST = 1 << 15, 1 << 29
 
 
 class Peaks:
-    """All figures are for `threads` threads together, and each is measured when it is first asked for."""
+    """All figures are for `threads` threads together. A bandwidth is measured only once."""
 
     def __init__(self, machine: Machine, threads: int) -> None:
         self._processor, self._target, self._threads = processor_of(machine), cpu_target(machine), threads
-        self._arithmetic: dict[bool, float] = {}
         #: Bytes per second, by the size of the block that is read over and over.
         self.bandwidths: dict[int, float] = {}
 
     def multiply_adds(self, is_integer: bool) -> float:
         """Per second, by a tile of registers whose operands are in the nearest cache."""
-        if is_integer not in self._arithmetic:
-            processor = self._processor
-            step = integer_dot(processor) if is_integer else dot_for("float32", "float32", processor)
-            vectors = max(2, step.registers // 8)
-            rows = (step.registers - vectors - 1) // vectors
-            buffers = [
-                Buffer(0, _DEPTH * rows * step.group, step.data, False),
-                Buffer(
-                    1, _DEPTH * vectors * step.lanes * step.group, "int8" if is_integer else step.data, False
-                ),
-                Buffer(2, rows * vectors * step.lanes, step.result, False),
-            ]
-            rate = self._passes_per_second(buffers, partial(_multiply, step=step, rows=rows, vectors=vectors))
-            self._arithmetic[is_integer] = rate * rows * vectors * step.lanes * step.group
-        return self._arithmetic[is_integer]
+        processor = self._processor
+        step = integer_dot(processor) if is_integer else dot_for("float32", "float32", processor)
+        vectors = max(2, step.registers // 8)
+        rows = (step.registers - vectors - 1) // vectors
+        buffers = [
+            Buffer(0, _DEPTH * rows * step.group, step.data, False),
+            Buffer(1, _DEPTH * vectors * step.lanes * step.group, "int8" if is_integer else step.data, False),
+            Buffer(2, rows * vectors * step.lanes, step.result, False),
+        ]
+        rate = self._passes_per_second(buffers, partial(_multiply, step=step, rows=rows, vectors=vectors))
+        return rate * rows * vectors * step.lanes * step.group
 
     def bandwidth(self, size: int) -> float:
         """Bytes per second, from a block of at most this size, and so from the cache that holds it."""

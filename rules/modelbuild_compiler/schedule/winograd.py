@@ -109,19 +109,25 @@ def _in_slices(tiles: View, weights: View, scheduling: Scheduling, parallel: int
     heights, span = range(ceil_div(most, 2), most + 1), vectors * step.lanes
     rows = scheduling.choose("rows", heights, min(heights, key=lambda n: ceil_div(count, n) * (n + 0.5)))
     staged_bytes = tiles.shape[0] * depth * span * tiles.itemsize
-    cuts = sorted(divisors(depth, depth), key=lambda n: abs(log(staged_bytes / n / _SLICE_BYTES)))
+    cuts = sorted(
+        divisors(depth // step.group, depth), key=lambda n: abs(log(staged_bytes / n / _SLICE_BYTES))
+    )
     slices = scheduling.choose("slices", cuts[:3], cuts[0])
-    packed = _in_panels(program, weights, span)
-    products = _allocate(program, (*tiles.shape[:-1], packed.shape[0] * span), tiles.dtype)
-    product = Kernel(WinogradSlices(), (_in_rows(tiles), packed), plain(tiles.dtype), _in_rows(products))
+    packed = _in_panels(program, weights, span, step.group)
+    products = _allocate(program, (*tiles.shape[:-1], packed.shape[0] * span), step.result)
+    product = Kernel(WinogradSlices(), (_in_rows(tiles), packed), plain(step.result), _in_rows(products))
     program.kernels.append(scheduled(product, rows=rows, slices=slices, parallel=parallel))
     return products.slice(products.rank - 1, 0, columns)
 
 
-def _in_panels(program: Program, weights: View, width: int) -> View:
-    """[3, 3, K, N] becomes [N / width, K, 3, 3, width]."""
+def _in_panels(program: Program, weights: View, width: int, group: int = 1) -> View:
+    """[3, 3, K, N] becomes [N / width, K / group, 3, 3, width * group]."""
     padded = program.pad_end(weights, -1, width)
-    return program.dense(padded.split(3, padded.shape[3] // width, width).permute([3, 2, 0, 1, 4]))
+    parts = padded.split(3, padded.shape[3] // width, width)
+    if group == 1:
+        return program.dense(parts.permute([3, 2, 0, 1, 4]))
+    packed = program.dense(parts.split(2, parts.shape[2] // group, group).permute([4, 2, 0, 1, 5, 3]))
+    return View.dense(packed.buffer, (*packed.shape[:4], width * group))
 
 
 def _in_rows(view: View) -> View:

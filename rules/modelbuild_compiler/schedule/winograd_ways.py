@@ -16,6 +16,7 @@ from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.winograd import POINTS
 from modelbuild_compiler.schedule.context import LATEST, Revision, Scheduling
 from modelbuild_compiler.sizes import typical
+from modelbuild_compiler.target.dot import integer_dot
 from modelbuild_compiler.target.processor import Processor
 
 #: With fewer channels, the transforms cost more than the products save.
@@ -91,17 +92,23 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
         or min(weights.shape[-2:]) < _FEWEST_CHANNELS
     ):
         return []
+    is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_FOR_FEW_TILES
+
+    def in_slices(tile: int) -> list[int]:
+        fits = is_wide and not kernel.symbols and _tiles(kernel, tile) <= _MOST_TILES_IN_SLICES
+        return [IN_SLICES + tile] * fits
+
     if (data.dtype, weights.dtype) == ("int16", "int8"):
-        return [2] if kernel.core.depth <= _MOST_INTEGER_CHANNELS else []
+        ways = [2, *in_slices(2) * (integer_dot(processor).group == 2)]
+        return ways if kernel.core.depth <= _MOST_INTEGER_CHANNELS else []
     if not data.dtype == weights.dtype == "float32":
         return []
     has_registers = processor.registers >= 32 and not processor.by_element and not kernel.symbols
-    is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_FOR_FEW_TILES
     return [
         *POINTS,
         *(EACH_CALL + tile for tile in POINTS),
         *[IN_REGISTERS + 4] * (has_registers and is_wide),
-        *[IN_SLICES + 4] * (is_wide and not kernel.symbols and _tiles(kernel, 4) <= _MOST_TILES_IN_SLICES),
+        *in_slices(4),
     ]
 
 

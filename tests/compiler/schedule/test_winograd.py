@@ -1,5 +1,6 @@
 """Where Winograd's weights are transformed: before storing them, in each call, in registers or in slices."""
 
+import numpy as np
 import pytest
 
 from compiler.graphs import Graph, platform
@@ -32,6 +33,16 @@ def test_every_way_gives_the_same_results(tmp_path):
     assert manifest.kernels_tuned == len(ways)
 
 
+def at_random(graph, device, way):
+    """Records that take this way, with any answers to the other questions."""
+
+    def chooser(name, options, default):
+        return way if name == "winograd" else graph.pick(*options)
+
+    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform(device)), {})
+    return {k.id: [record_for(k, chooser)] for k in kernels if "winograd" in k.decide(by_rule)}
+
+
 @pytest.mark.parametrize("device", ["host", "raspberry-pi-5"])
 def test_slices_of_any_shape_give_the_same_results(tmp_path, device):
     graph = Graph()
@@ -42,14 +53,21 @@ def test_slices_of_any_shape_give_the_same_results(tmp_path, device):
             graph.weight(columns, depth, 3, 3, scale=0.05),
         )
         graph.check(graph.op("Relu", graph.op("Conv", x, weights, graph.weight(columns), pads=[1] * 4)))
-
-    def in_slices(name, options, default):
-        return 34 if name == "winograd" else graph.pick(*options)
-
-    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform(device)), {})
-    records = {k.id: [record_for(k, in_slices)] for k in kernels if "winograd" in k.decide(by_rule)}
-    manifest, _ = graph.verify(tmp_path, device, schedules=records)
+    manifest, _ = graph.verify(tmp_path, device, schedules=at_random(graph, device, 34))
     assert manifest.kernels_tuned == 4
+
+
+@pytest.mark.parametrize("device", ["x86-64-v3", "wasm"])
+def test_slices_of_integers_are_exact(tmp_path, device):
+    graph = Graph()
+    for depth, side, columns in [(512, 7, 128), (130, 5, 70), (67, 9, 65)]:
+        x, weights = (
+            graph.input(1, depth, side, side, dtype="int8"),
+            graph.weight(columns, depth, 3, 3, dtype="int8"),
+        )
+        graph.check(graph.op("ConvInteger", x, weights, graph.parameter(np.int8(-100)), pads=[1] * 4))
+    manifest, _ = graph.verify(tmp_path, device, schedules=at_random(graph, device, 32))
+    assert manifest.kernels_tuned == 3
 
 
 def test_an_untuned_library_is_hardly_larger_than_its_weights(tmp_path):

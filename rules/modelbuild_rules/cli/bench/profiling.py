@@ -67,11 +67,16 @@ def profile(context: Context) -> None:
         options.threads,
         context.input("library") / PARAMETERS_FILE if manifest.params == "separate" else None,
     )
+    peaks = Peaks(machine_for(manifest.device), options.threads)
+    parts = [part for layer in layers_of(code.plan) for part in layer.parts.values()]
+    kinds = {False, *(demand_of(part).is_integer for part in parts)}
+    # A shared machine is slow for seconds at a time, so the peaks are taken before and after.
+    before = {is_integer: peaks.multiply_adds(is_integer) for is_integer in kinds}
     seconds, runs = _time_steps(library, feeds, options.seconds / 2)
+    rates = {is_integer: max(rate, peaks.multiply_adds(is_integer)) for is_integer, rate in before.items()}
 
     layers = [layer for layer in layers_of(code.plan) if any(seconds[step] for step in layer.parts)]
     works = [_work(layer, code.plan.symbols, runs) for layer in layers]
-    peaks = Peaks(machine_for(manifest.device), options.threads)
     # A weight was last read one inference ago, and all the others have been since.
     weight_rate = peaks.bandwidth(round(sum(work.weight_bytes for work in works)))
     total, figures = float(seconds.sum()), []
@@ -79,7 +84,7 @@ def profile(context: Context) -> None:
         taken, nodes = float(seconds[list(layer.parts)].sum()), nodes_of(layer, code.plan.program)
         activation_rate = peaks.bandwidth(round(work.activation_bytes / len(layer.parts)))
         moving = work.weight_bytes / weight_rate + work.activation_bytes / activation_rate
-        multiplying = work.multiply_adds / peaks.multiply_adds(work.is_integer)
+        multiplying = work.multiply_adds / rates[work.is_integer]
         figures.append(
             LayerFigures(
                 name=_module(nodes[0]) if nodes else "(output)",
@@ -94,10 +99,9 @@ def profile(context: Context) -> None:
                 share_of_peak=round(max(moving, multiplying) / taken, 3),
             )
         )
-    uses_integers = any(work.is_integer for work in works)
     machine = PeakFigures(
-        fp32_gops=rounded(2 * peaks.multiply_adds(False) / 1e9),
-        int8_gops=rounded(2 * peaks.multiply_adds(True) / 1e9) if uses_integers else None,
+        fp32_gops=rounded(2 * rates[False] / 1e9),
+        int8_gops=rounded(2 * rates[True] / 1e9) if True in rates else None,
         gb_per_second={str(size): rounded(rate / 1e9) for size, rate in sorted(peaks.bandwidths.items())},
     )
     share = round(sum(layer.share_of_peak * layer.share_of_time for layer in figures), 3)
