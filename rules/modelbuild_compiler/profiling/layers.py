@@ -89,7 +89,7 @@ def _multiply_adds(kernel: Kernel) -> tuple[Extent, bool]:
             tiles = prod([images, ceil_div(height, tile), ceil_div(width, tile)])
             return tiles * (tile + 2) ** 2 * inputs[1].shape[-1] * columns, "int" in inputs[1].dtype
         case cores.WinogradProduct() | cores.WinogradSlices():
-            return out.size * inputs[0].shape[-1], False
+            return out.size * inputs[0].shape[-1], "int" in inputs[0].dtype
         case cores.Attention():
             return out.size * 2 * inputs[1].shape[2], False
         case cores.Stencil() if len(inputs) > 1:

@@ -5,7 +5,10 @@ import pytest
 
 from compiler.graphs import Graph, platform
 from compiler.schedule.records import record_for
+from modelbuild_compiler.compile import compile_model
 from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.ir.kernel import Kernel, WinogradSlices
+from modelbuild_compiler.profiling.layers import demand_of
 from modelbuild_compiler.schedule.context import by_rule
 from modelbuild_compiler.target.processor import processor_of
 from modelbuild_compiler.tunable import tunable_kernels
@@ -78,3 +81,15 @@ def test_an_untuned_library_is_hardly_larger_than_its_weights(tmp_path):
     graph.check(x)
     manifest, _ = graph.verify(tmp_path)
     assert manifest.library_bytes < 1.1 * graph.model().ByteSize()
+
+
+@pytest.mark.parametrize(("operator", "dtype"), [("Conv", "float32"), ("ConvInteger", "int8")])
+def test_a_profile_counts_slices_in_their_own_arithmetic(operator, dtype):
+    graph = Graph()
+    x, weights = graph.input(1, 512, 7, 7, dtype=dtype), graph.weight(128, 512, 3, 3, dtype=dtype)
+    zero = [graph.parameter(np.int8(-100))] if dtype == "int8" else []
+    graph.check(graph.op(operator, x, weights, *zero, pads=[1] * 4))
+    compiled = compile_model(split_model(graph.model()).graph, machine_for(platform("x86-64-v3")), {})
+    kernels = compiled.code.plan.program.kernels
+    (product,) = (k for k in kernels if isinstance(k, Kernel) and isinstance(k.core, WinogradSlices))
+    assert demand_of(product).is_integer == (dtype == "int8")
