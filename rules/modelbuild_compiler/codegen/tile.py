@@ -142,7 +142,7 @@ class Tile:
 
     def _accumulate_by_element(self, share: Share | None) -> list[list[Expr]]:
         writer, step, (data, packed, *_) = self.writer, self.step, self.kernel.inputs
-        pitch, depth, stride = prod(packed.shape[-2:]), self.core.depth // step.group, data.strides[-1]
+        pitch, depth, stride = self._pitch, self.core.depth // step.group, data.strides[-1]
         taps, vectors = prod(w.kernel for w in self.core.windows), ceil_div(self.columns, step.lanes)
         sums, origin = by_element.sums_for(writer, step, self.rows, vectors, taps, depth), self._origin()
         with self._taps() as (tap, sources):

@@ -68,14 +68,14 @@ def profile(context: Context) -> None:
         context.input("library") / PARAMETERS_FILE if manifest.params == "separate" else None,
     )
     peaks = Peaks(machine_for(manifest.device), options.threads)
-    parts = [part for layer in layers_of(code.plan) for part in layer.parts.values()]
-    kinds = {False, *(demand_of(part).is_integer for part in parts)}
+    planned = layers_of(code.plan)
+    kinds = {False, *(demand_of(part).is_integer for layer in planned for part in layer.parts.values())}
     # A shared machine is slow for seconds at a time, so the peaks are taken before and after.
     before = {is_integer: peaks.multiply_adds(is_integer) for is_integer in kinds}
     seconds, runs = _time_steps(library, feeds, options.seconds / 2)
     rates = {is_integer: max(rate, peaks.multiply_adds(is_integer)) for is_integer, rate in before.items()}
 
-    layers = [layer for layer in layers_of(code.plan) if any(seconds[step] for step in layer.parts)]
+    layers = [layer for layer in planned if any(seconds[step] for step in layer.parts)]
     works = [_work(layer, code.plan.symbols, runs) for layer in layers]
     # A weight was last read one inference ago, and all the others have been since.
     weight_rate = peaks.bandwidth(round(sum(work.weight_bytes for work in works)))
