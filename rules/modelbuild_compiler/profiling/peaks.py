@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 import tvm
@@ -21,11 +22,14 @@ from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
 
-#: Each measurement is the best of many calls, each long enough that starting its threads hardly counts.
+#: A bandwidth is the best of many calls. Each call is long enough that starting its threads hardly counts.
 _CALLS, _SECONDS = 20, 0.008
 _DEPTH, _STREAMS = 16, 8
 #: Blocks are measured in powers of two, from the first size for each thread to the second for all.
 _SMALLEST, _LARGEST = 1 << 15, 1 << 29
+
+#: Measures a rate per second, once.
+Gauge = Callable[[], float]
 
 
 class Peaks:
@@ -36,8 +40,8 @@ class Peaks:
         #: Bytes per second, by the size of the block that is read over and over.
         self.bandwidths: dict[int, float] = {}
 
-    def multiply_adds(self, is_integer: bool) -> float:
-        """Per second, by a tile of registers whose operands are in the nearest cache."""
+    def multiplier(self, is_integer: bool) -> Gauge:
+        """Of multiply-adds, by a tile of registers whose operands are in the nearest cache."""
         processor = self._processor
         step = integer_dot(processor) if is_integer else dot_for("float32", "float32", processor)
         vectors = max(2, step.registers // 8)
@@ -47,8 +51,8 @@ class Peaks:
             Buffer(1, _DEPTH * vectors * step.lanes * step.group, "int8" if is_integer else step.data, False),
             Buffer(2, rows * vectors * step.lanes, step.result, False),
         ]
-        rate = self._passes_per_second(buffers, partial(_multiply, step=step, rows=rows, vectors=vectors))
-        return rate * rows * vectors * step.lanes * step.group
+        write = partial(_multiply, step=step, rows=rows, vectors=vectors)
+        return self._gauge(buffers, write, rows * vectors * step.lanes * step.group)
 
     def bandwidth(self, size: int) -> float:
         """Bytes per second, from a block of at most this size, and so from the cache that holds it."""
@@ -57,10 +61,11 @@ class Peaks:
             lanes = self._processor.lanes
             own = max(1, block // (4 * self._threads * lanes * _STREAMS)) * lanes * _STREAMS
             buffers = [Buffer(0, own, "float32", False), Buffer(1, lanes * _STREAMS, "float32", False)]
-            self.bandwidths[block] = self._passes_per_second(buffers, partial(_read, lanes=lanes)) * 4 * own
+            gauge = self._gauge(buffers, partial(_read, lanes=lanes), 4 * own)
+            self.bandwidths[block] = max(gauge() for _ in range(_CALLS))
         return self.bandwidths[block]
 
-    def _passes_per_second(self, buffers: Sequence[Buffer], write: Callable[..., None]) -> float:
+    def _gauge(self, buffers: Sequence[Buffer], write: Callable[..., None], per_pass: int) -> Gauge:
         count = Buffer(len(buffers), 1, "int64", False)
         writer = Writer([count, *buffers])
         write(writer, writer.let(writer.load(count, 0)), *buffers)
@@ -81,9 +86,14 @@ class Peaks:
             return began, time.perf_counter()
 
         passes = _passes_for(lambda n: function(tvm.runtime.tensor(np.array([n], "int64")), *arrays[0]))
-        with ThreadPoolExecutor(self._threads) as pool:
-            spans = (list(pool.map(take_part, range(self._threads))) for _ in range(_CALLS))
-            return self._threads * passes / float(min(map(np.ptp, spans)))
+
+        def measure() -> float:
+            with ThreadPoolExecutor(self._threads) as pool:
+                starts, ends = zip(*pool.map(take_part, range(self._threads)), strict=True)
+            # A library's faster thread takes over from its slower one, so they end together.
+            return self._threads * passes * per_pass / (fmean(ends) - min(starts))
+
+        return measure
 
 
 def _passes_for(run: Callable[[int], object]) -> int:

@@ -30,13 +30,17 @@ with without_torch():
     from modelbuild_compiler.compile import compile_model
     from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
     from modelbuild_compiler.profiling.layers import Layer, demand_of, layers_of, nodes_of
-    from modelbuild_compiler.profiling.peaks import Peaks
+    from modelbuild_compiler.profiling.peaks import Gauge, Peaks
     from modelbuild_compiler.profiling.timed import TimedCode
     from modelbuild_compiler.sizes import Extent, Symbol, evaluate
     from modelbuild_compiler.tunable import describe
     from modelbuild_rules.shared.devices.resolve import machine_for
 
-_FEWEST_PASSES, _MOST_PASSES = 3, 2000
+_FEWEST_TURNS = 3
+#: Of one turn.
+_TURN_SECONDS, _MOST_PASSES = 0.03, 50
+#: By then the library's threads have gone to sleep.
+_SPIN_SECONDS = 0.001
 
 
 @dataclass
@@ -70,10 +74,9 @@ def profile(context: Context) -> None:
     peaks = Peaks(machine_for(manifest.device), options.threads)
     planned = layers_of(code.plan)
     kinds = {False, *(demand_of(part).is_integer for layer in planned for part in layer.parts.values())}
-    # A shared machine is slow for seconds at a time, so the peaks are taken before and after.
-    before = {is_integer: peaks.multiply_adds(is_integer) for is_integer in kinds}
-    seconds, runs = _time_steps(library, feeds, options.seconds / 2)
-    rates = {is_integer: max(rate, peaks.multiply_adds(is_integer)) for is_integer, rate in before.items()}
+    gauges = [peaks.multiplier(is_integer) for is_integer in kinds]
+    seconds, runs, readings = _time_steps(library, feeds, gauges, options.seconds / 2)
+    rates = dict(zip(kinds, readings, strict=True))
 
     layers = [layer for layer in planned if any(seconds[step] for step in layer.parts)]
     works = [_work(layer, code.plan.symbols, runs) for layer in layers]
@@ -125,18 +128,27 @@ def _twin(context: Context, manifest: Manifest) -> TimedCode:
 
 
 def _time_steps(
-    library: TimedLibrary, feeds: Sequence[Sequence[np.ndarray]], seconds: float
-) -> tuple[np.ndarray, list[Timings]]:
-    """Each step's median over the passes of its mean over the feeds, and the runs of one pass."""
+    library: TimedLibrary, feeds: Sequence[Sequence[np.ndarray]], gauges: Sequence[Gauge], seconds: float
+) -> tuple[np.ndarray, list[Timings], list[float]]:
+    """Each step's median of its mean over the feeds, one pass's runs, and the gauges' medians.
+
+    A shared machine's speed changes from second to second, so the library and the gauges take turns.
+    """
 
     def one_pass() -> list[Timings]:
         library.reset()
         return [library.run(feed) for feed in feeds]
 
-    runs, passes, deadline = one_pass(), list[np.ndarray](), time.monotonic() + seconds
-    while len(passes) < _FEWEST_PASSES or (len(passes) < _MOST_PASSES and time.monotonic() < deadline):
-        passes.append(np.mean([run.seconds for run in one_pass()], 0))
-    return np.median(passes, 0), runs
+    passes, readings, deadline = list[np.ndarray](), list[list[float]](), time.monotonic() + seconds
+    while len(readings) < _FEWEST_TURNS or time.monotonic() < deadline:
+        runs, end = one_pass(), time.monotonic() + _TURN_SECONDS  # The gauges left the caches cold.
+        for _ in range(_MOST_PASSES):
+            passes.append(np.mean([run.seconds for run in one_pass()], 0))
+            if time.monotonic() > end:
+                break
+        time.sleep(_SPIN_SECONDS)
+        readings.append([gauge() for gauge in gauges])
+    return np.median(passes, 0), runs, np.median(readings, 0).tolist()
 
 
 def _work(layer: Layer, symbols: Sequence[Symbol], runs: Sequence[Timings]) -> _Work:
