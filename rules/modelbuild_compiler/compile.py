@@ -30,7 +30,7 @@ from modelbuild_compiler.schedule.rules import schedule_program
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
-from modelbuild_compiler.tunable import kernels_of
+from modelbuild_compiler.tunable import kernels_of, link_chains
 
 #: An operator with no rule matters if it may take this share of the time, and this many iterations.
 _SLOW_SHARE = 0.2
@@ -107,9 +107,10 @@ def _compile_cpu(
 ) -> tuple[LibraryCode, int, int, list[str]]:
     processor = processor_of(machine)
     program = lower(model.module, processor, carried, model.nodes)
+    apart = link_chains(program, machine, schedules)
     kernels = kernels_of(program, machine)
     fallback = [k for k in program.kernels if isinstance(k, FallbackKernel) and not k.writes[0].static]
-    recorded, warnings = applicable(kernels, schedules)
+    recorded, warnings = applicable(kernels, schedules, apart)
     choosers = {k.kernel: k.chooser(recorded[k.id]) for k in kernels if k.id in recorded}
     warnings += _slow_operators(fallback, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
 

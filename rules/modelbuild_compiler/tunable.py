@@ -17,13 +17,15 @@ from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.emit.tables import Declarations
 from modelbuild_compiler.frontend.importer import import_model
 from modelbuild_compiler.frontend.interface import TensorSpec
+from modelbuild_compiler.ir import chains
 from modelbuild_compiler.ir.identity import from_json, kernel_id, kind_of, to_json
-from modelbuild_compiler.ir.kernel import Contraction, FallbackKernel, Kernel
+from modelbuild_compiler.ir.kernel import Chain, Contraction, FallbackKernel, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Buffer, SizeBuffer, View
 from modelbuild_compiler.lowering.module import lower
+from modelbuild_compiler.schedule import chain
 from modelbuild_compiler.schedule.context import LATEST, Chooser, Revision, answering, by_rule, work
-from modelbuild_compiler.schedule.records import is_complete
+from modelbuild_compiler.schedule.records import TuningResults, applicable, is_complete
 from modelbuild_compiler.schedule.rules import append_scheduled, schedule_program
 from modelbuild_compiler.sizes import typical, varies
 from modelbuild_compiler.target.llvm import cpu_target
@@ -56,6 +58,12 @@ class TunableKernel:
     def work(self) -> int:
         """Roughly, the operations in one call."""
         return work(self.kernel)
+
+    @property
+    def members(self) -> list["TunableKernel"]:
+        """The two of a chain."""
+        own = chains.members(self.kernel) if isinstance(self.kernel.core, Chain) else ()
+        return [replace(self, kernel=kernel) for kernel in own]
 
     def decide(self, chooser: Chooser) -> dict[str, int]:
         """Puts each of the schedule's questions to `chooser`. Later ones depend on the earlier answers."""
@@ -110,13 +118,12 @@ class TunableKernel:
             size = int(_flat(buffer).size)
             if "float" not in buffer.dtype:
                 return generator.integers(0, 2 if buffer.dtype == "bool" else 8, size).astype(buffer.dtype)
-            if isinstance(self.kernel.core, Contraction) and buffer in (
-                v.buffer for v in self.kernel.inputs[2:]
-            ):
+            reader = next(each.kernel for each in self.members or [self] if buffer in each.kernel.reads)
+            if isinstance(reader.core, Contraction) and buffer in (v.buffer for v in reader.inputs[2:]):
                 return np.zeros(size, buffer.dtype)  # Floats are padded with 0, and Winograd relies on it.
             # Positive, for roots and logarithms, and sized so that sums come to about 1.
-            summed = any(view.buffer == buffer for view in self.kernel.inputs[1:2])
-            scale = 4 / max(1, typical(self.kernel.steps)) if summed else 1
+            summed = any(view.buffer == buffer for view in reader.inputs[1:2])
+            scale = 4 / max(1, typical(reader.steps)) if summed else 1
             return (generator.uniform(0.01, 1, size) * scale).astype(buffer.dtype)
 
         arrays = {buffer: values(buffer) for buffer in self.kernel.reads}
@@ -145,6 +152,9 @@ class TunableKernel:
 
 def describe(kernel: Kernel | FallbackKernel) -> str:
     """Its kind, then the type and the shapes that it works on."""
+    if isinstance(kernel, Kernel) and isinstance(kernel.core, Chain):
+        first, second = describe(kernel.core.first).split(" "), describe(kernel.core.second).split(" ")
+        return " ".join([kind_of(kernel), *first[1:], "->", second[0], second[-1]])
     if isinstance(kernel, FallbackKernel):
         kind, out = f"fallback-{kernel.name}", kernel.outputs[0]
     else:
@@ -172,6 +182,21 @@ def kernels_of(program: Program, machine: Machine) -> list[TunableKernel]:
     ]
 
 
+def link_chains(program: Program, machine: Machine, results: TuningResults) -> set[str]:
+    """Gives the ids of the kernels that it leaves out, since they have records of their own that apply."""
+    apart: set[str] = set()
+
+    def allows(first: Kernel, second: Kernel) -> bool:
+        whole = TunableKernel(chains.chained(first, second), machine)
+        own = {k.id: results[k.id] for k in whole.members if k.id in results and whole.id not in results}
+        recorded, _ = applicable(whole.members, own)
+        apart.update(recorded)
+        return not recorded
+
+    chain.link(program, processor_of(machine), allows)
+    return apart
+
+
 def rule_in_model(program: Program, machine: Machine) -> dict[str, dict[str, int]]:
     """The rule's decisions by kernel id. In a model it may spare room that a kernel alone would take."""
     found: dict[str, dict[str, int]] = {}
@@ -191,4 +216,6 @@ def tunable_kernels(graph: onnx.ModelProto, machine: Machine, dims: Dims) -> lis
         from modelbuild_compiler.gpu.source.tunable import gpu_kernels
 
         return gpu_kernels(module, machine)
-    return kernels_of(lower(module, processor_of(machine)), machine)
+    program = lower(module, processor_of(machine))
+    link_chains(program, machine, {})
+    return kernels_of(program, machine)

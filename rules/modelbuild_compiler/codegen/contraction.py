@@ -6,6 +6,7 @@ from math import prod
 
 from tvm import tirx
 
+from modelbuild_compiler.codegen.region import Region
 from modelbuild_compiler.codegen.tile import Share, Tile, parts_of
 from modelbuild_compiler.codegen.writer import Expr, Writer, at_least, every, index, least
 from modelbuild_compiler.ir.extents import ceil_div
@@ -34,6 +35,7 @@ def write(
     parallel: int,
     slices: int = 0,
     lookahead: int = 0,
+    region: Region | None = None,
 ) -> None:
     assert isinstance(kernel.core, Contraction)
     data, packed, *_ = kernel.inputs
@@ -43,25 +45,28 @@ def write(
         integer_dot(processor) if widened else dot_for(data.dtype, packed.dtype, processor, reduction_lanes)
     )
     batch = kernel.core.batch
-    height, width = prod(kernel.out.shape[batch:-1]), kernel.out.shape[-1]
+    height, width = region.rows if region else prod(kernel.out.shape[batch:-1]), kernel.out.shape[-1]
     tiles, span = ceil_div(height, rows), vectors * step.lanes
+    panels = ceil_div(region.columns, span) if region else packed.shape[batch]
+    top, left = (region.row, region.column // span) if region else (0, 0)
     if varies(height) and packed.shape[batch] != 1:
         blocks = ceil_div(larger(1, cached_blocks(kernel, processor)), blocks) * blocks
     usual = max(1, ceil_div(typical(tiles), typical(blocks)))
     block = parts_of(writer, tiles, blocks)
-    extents = [prod(kernel.out.shape[:batch]), parts_of(writer, tiles, block), packed.shape[batch], block]
+    extents = [prod(kernel.out.shape[:batch]), parts_of(writer, tiles, block), panels, block]
     tile_at = partial(Tile, writer, kernel, kernel.core, step, lookahead)
 
     if slices:
         # All of a block's tiles meet one slice of a panel before any meets the next.
         with writer.tasks(extents[:3], parallel) as (matrix, outer, panel):
+            panel = left + panel
             writer.borrow(held := Buffer(_HELD, block * rows * span, step.result, False))
             passes = slices * prod(window.kernel for window in kernel.core.windows)
             count = least(tiles - outer * block, block) if tiles % block else block
-            for columns in _columns(writer, panel, width, span):
+            for columns in panel_columns(writer, panel, width, span):
                 with writer.loops([passes, count]) as (part, inner):
                     first = writer.let(least((outer * block + inner) * rows, height - rows))
-                    tile = tile_at(matrix, first, rows, None, panel, columns)
+                    tile = tile_at(matrix, top + first, rows, None, panel, columns)
                     share = Share(inner, block, block, False) if prefetch else None
                     tile.add_slice(part, slices, unroll, share, held, inner * rows * span)
                     with writer.when(part >= passes - 1):
@@ -69,12 +74,12 @@ def write(
         return
 
     with writer.tasks(extents, parallel) as (matrix, outer, panel, inner):
-        number = outer * block + inner
+        number, panel = outer * block + inner, left + panel
         ragged = not isinstance(block, int) or tiles % block
         with writer.when(index(number) < index(tiles) if varies(tiles) else not ragged or number < tiles):
             for first, count, last in _rows(writer, number, height, rows):
-                for columns in _columns(writer, panel, width, span):
-                    tile = tile_at(matrix, first, count, last, panel, columns)
+                for columns in panel_columns(writer, panel, width, span):
+                    tile = tile_at(matrix, top + first, count, last, panel, columns)
                     share = Share(inner, block, usual, prefetch == NEAR_IF_ALONE) if prefetch else None
                     totals = tile.accumulate(unroll, share)
                     tile.store(totals, panel * span, bool(inline) and last is None)
@@ -101,7 +106,7 @@ def _rows(writer: Writer, number: Expr, height: Extent, rows: int) -> Iterator[t
         yield writer.let(number * rows + n * lower_rows), lower_rows, height - 1
 
 
-def _columns(writer: Writer, panel: Expr, width: Extent, span: int) -> Iterator[int]:
+def panel_columns(writer: Writer, panel: Expr, width: Extent, span: int) -> Iterator[int]:
     """The columns that a tile computes. Where the width varies, the last panel's padding is among them."""
     if varies(width):
         yield span

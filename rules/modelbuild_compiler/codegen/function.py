@@ -7,6 +7,7 @@ from tvm import tirx
 
 from modelbuild_compiler.codegen import (
     attention,
+    chain,
     contraction,
     grouped,
     ordering,
@@ -16,14 +17,16 @@ from modelbuild_compiler.codegen import (
     resampling,
     selection,
     stencil,
+    strassen,
     winograd,
+    winograd_axis,
     winograd_product,
     winograd_slices,
 )
 from modelbuild_compiler.codegen.writer import Writer, at_least
 from modelbuild_compiler.ir import kernel as cores
 from modelbuild_compiler.ir.kernel import Kernel
-from modelbuild_compiler.schedule.context import BY_SIZE, processor_for, spare_work
+from modelbuild_compiler.schedule.context import BY_SIZE, decisions_for, processor_for, spare_work
 from modelbuild_compiler.target.processor import Processor
 
 _WRITE: dict[type, Callable[..., None]] = {
@@ -47,13 +50,17 @@ _WRITE: dict[type, Callable[..., None]] = {
     cores.WinogradSlices: winograd_slices.write,
     cores.WinogradOutput: winograd.write_output,
     cores.WinogradBands: winograd.write_bands,
+    cores.WinogradRows: winograd_axis.write_rows,
+    cores.WinogradAxis: winograd_axis.write_product,
+    cores.StrassenInput: strassen.write_input,
+    cores.StrassenProduct: strassen.write_product,
+    cores.Chain: chain.write,
 }
 
 
 def write_function(kernel: Kernel, processor: Processor) -> tirx.PrimFunc:
     """The TIR of a scheduled kernel. It takes the buffers that it reads, then the one that it writes."""
-    decisions = dict(kernel.schedule)
-    processor = processor.broadcasting() if decisions.pop("broadcasts", 0) else processor
+    processor, decisions = decisions_for(kernel, processor)
     by_size = decisions.get("parallel") == BY_SIZE
     writer = Writer(kernel.reads + kernel.writes, spare_work(kernel, processor) if by_size else None)
     if kernel.out.size:

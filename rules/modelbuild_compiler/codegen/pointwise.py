@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 import numpy as np
+from tvm import tirx
 
-from modelbuild_compiler.codegen.arithmetic import Locate, finish
-from modelbuild_compiler.codegen.writer import Expr, Writer, at_least, dot, least
+from modelbuild_compiler.codegen.arithmetic import Locate, evaluate, finish
+from modelbuild_compiler.codegen.writer import Expr, Writer, at_least, dot, least, spread
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div
-from modelbuild_compiler.ir.kernel import Assembly, Choice, Kernel, Pointwise
+from modelbuild_compiler.ir.kernel import Choice, Kernel, Pointwise
 from modelbuild_compiler.ir.view import View, coalesce
+from modelbuild_compiler.schedule.pointwise import has_planes, pieces_of
 from modelbuild_compiler.sizes import Extent, typical, upper, varies
 from modelbuild_compiler.target.processor import Processor
 
@@ -18,11 +20,16 @@ from modelbuild_compiler.target.processor import Processor
 _TASK_VECTORS = 32
 #: Pieces of an assembly that have fewer elements, such as borders, stay on one thread.
 _PARALLEL_PIECE = 16_384
+#: Wider shuffles of bytes are slow on most processors.
+_MOST_INTERLEAVED = 16
 
 
-def write(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
+def write(writer: Writer, kernel: Kernel, processor: Processor, parallel: int, interleave: int = 0) -> None:
     widest = max(np.dtype(term.dtype).itemsize for term in kernel.formula)
     lanes = processor.vector_bytes // min(widest, 4)
+    if interleave and has_planes(kernel):
+        _interleave(writer, kernel, min(lanes, _MOST_INTERLEAVED), parallel)
+        return
     if any(view.innermost not in (None, kernel.out.innermost) for view in kernel.outer_views()):
         # Gathers are written out lane by lane, so wider ones only take longer to compile.
         lanes = min(lanes, 8)
@@ -30,12 +37,31 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -
         finish(writer, kernel, locate, width)
 
 
-def write_assembly(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
-    assert isinstance(kernel.core, Assembly)
-    for source, (offset, strides) in zip(kernel.inputs, kernel.core.places, strict=True):
-        place = View(kernel.out.buffer, source.shape, strides, offset)
-        piece = Kernel(Pointwise(), (), formula.load(source).formula(), place)
-        write(writer, piece, processor, parallel and upper(source.size) >= _PARALLEL_PIECE)
+def _interleave(writer: Writer, kernel: Kernel, lanes: int, parallel: int) -> None:
+    """Computes a vector of each plane, and shuffles them into pixels."""
+    views = coalesce(kernel.outer_views())
+    kernel, planes = kernel.with_outer_views(views), views[0].shape[-1]
+    firsts = {view: view.splice(view.rank - 1, view.rank) for view in views}
+    for locate, width in sweep(writer, list(firsts.values()), lanes, parallel):
+        values = []
+        for plane in range(planes):
+
+            def in_plane(view: View, locate: Locate = locate, plane: int = plane) -> tuple[Expr, int]:
+                offset, stride = locate(firsts[view])
+                return offset + plane * view.strides[-1], stride
+
+            values.append(writer.let(spread(evaluate(writer, kernel.formula, in_plane, width, ()), width)))
+        order = [plane * width + lane for lane in range(width) for plane in range(planes)]
+        writer.store(
+            kernel.out.buffer, locate(firsts[kernel.out])[0], tirx.Shuffle(values, order), len(order)
+        )
+
+
+def write_assembly(
+    writer: Writer, kernel: Kernel, processor: Processor, parallel: int, interleave: int = 0
+) -> None:
+    for piece in pieces_of(kernel):
+        write(writer, piece, processor, parallel and upper(piece.out.size) >= _PARALLEL_PIECE, interleave)
 
 
 def write_choice(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:

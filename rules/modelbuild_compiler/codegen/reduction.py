@@ -86,11 +86,11 @@ def _write_result(
             done += n * counts[n]
     value = totals[max(totals)].value
     for n in widths[widths.index(max(totals)) + 1 :]:
-        value = writer.let(combine(*_halves(value)))
+        value = writer.let(combine(*halves(value)))
         value = writer.let(combine(value, totals[n].value)) if n in totals else value
     finish(writer, kernel, locate, 1, value)
 
 
-def _halves(value: Expr) -> list[Expr]:
+def halves(value: Expr) -> list[Expr]:
     half = lanes_of(value) // 2
     return [tirx.Shuffle([value], list(range(start, start + half))) for start in (0, half)]

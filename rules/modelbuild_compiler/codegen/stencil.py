@@ -10,11 +10,13 @@ from itertools import groupby
 from tvm import tirx
 
 from modelbuild_compiler.codegen.arithmetic import OPERATIONS, finish, identity
+from modelbuild_compiler.codegen.region import Region
 from modelbuild_compiler.codegen.writer import (
     Expr,
     Writer,
     at_least,
     cast,
+    coordinates,
     dot,
     every,
     index,
@@ -31,11 +33,21 @@ from modelbuild_compiler.sizes import varies
 from modelbuild_compiler.target.processor import Processor
 
 
-def write(writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts: int, parallel: int) -> None:
+def write(
+    writer: Writer,
+    kernel: Kernel,
+    processor: Processor,
+    tile: int,
+    parts: int,
+    parallel: int,
+    region: Region | None = None,
+) -> None:
     """A task is one tile, for one of `parts` shares of the channels."""
     assert isinstance(kernel.core, Stencil)
     *outer, width, channels = kernel.out.shape
     window = kernel.core.windows[-1]
+    if region:
+        outer, channels = [1, region.rows, *outer[2:]], region.columns
     lanes = min(stencil_lanes(kernel, processor), channels)
     share = ceil_div(channels, lanes) // parts
     if varies(width, window.size, window.before):
@@ -45,12 +57,15 @@ def write(writer: Writer, kernel: Kernel, processor: Processor, tile: int, parts
 
     with writer.tasks([parts, *outer, len(starts)], bool(parallel)) as (part, *row, number):
         first = writer.let(least(number * tile, width - tile))
+        if region:
+            row[:2] = map(writer.let, coordinates(region.row + row[1], kernel.out.shape[:2]))
         for inside, run in groupby(enumerate(starts), lambda entry: _inside(window, entry[1], tile)):
             numbers = [position for position, _ in run]
             with writer.when(within(number - numbers[0], len(numbers))), writer.loop(share) as step:
                 channel = (part * share + step) * lanes
                 channel = writer.let(least(channel, channels - lanes) if channels % lanes else channel)
-                _write_tile(writer, kernel, processor, [*row, first, channel], tile, lanes, inside)
+                corner = [*row, first, region.column + channel if region else channel]
+                _write_tile(writer, kernel, processor, corner, tile, lanes, inside)
 
 
 def _write_ranged(

@@ -246,16 +246,19 @@ class Tile:
             return
         pitch = len(starts) * lanes
         stack = writer.scratch(self.step.result, self.rows * pitch)
-        for row, sums in enumerate(totals):
-            for start, total in zip(starts, sums, strict=True):
-                writer.store(stack, row * pitch + start, total, lanes)
+        self.hold(totals, stack, 0)
         if varies(self.kernel.out.shape[-1]):
             self._store_some(stack, pitch, column, lanes)
         else:
             self.store_held(stack, 0, column, lanes)
 
+    def hold(self, totals: list[list[Expr]], held: Buffer | tirx.Buffer, place: Expr) -> None:
+        """Puts the sums at `place`, in rows of whole vectors."""
+        for n, total in enumerate(chain.from_iterable(totals)):
+            self.writer.store(held, place + n * lanes_of(total), total, lanes_of(total))
+
     def store_held(self, held: Buffer | tirx.Buffer, place: Expr, column: Expr, lanes: int) -> None:
-        """Of sums that lie at `place`, in rows of whole vectors."""
+        """Of sums that lie as `hold` puts them."""
         writer, pitch = self.writer, ceil_div(self.columns, lanes) * lanes
         with writer.loop(self._stored_rows()) as row:
             for start in range(0, self.columns, lanes):

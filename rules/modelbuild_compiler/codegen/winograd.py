@@ -30,7 +30,7 @@ from modelbuild_compiler.sizes import lower, varies
 from modelbuild_compiler.target.processor import Processor
 
 
-def _transform(writer: Writer, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+def transform(writer: Writer, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
     results = []
     for row in matrix:
         terms = sorted(((c, v) for c, v in zip(row, values, strict=True) if c), key=lambda term: term[0] != 1)
@@ -43,7 +43,8 @@ def _transform(writer: Writer, matrix: Matrix, values: Sequence[Expr]) -> list[E
     return results
 
 
-def _channel(writer: Writer, step: Expr, lanes: int, channels: int) -> Expr:
+def vector_start(writer: Writer, step: Expr, lanes: int, channels: int) -> Expr:
+    """The last vector overlaps the one before."""
     return writer.let(least(step * lanes, channels - lanes) if channels % lanes else step * lanes)
 
 
@@ -54,15 +55,15 @@ def write_weights(writer: Writer, kernel: Kernel, processor: Processor, parallel
     matrix = [[factor * c for c in row] for row in matrices(out.shape[0] - 2)[1]]
     lanes = min(size, processor.vector_bytes // out.itemsize)
     with writer.tasks([ceil_div(size, lanes)], bool(parallel)) as (step,):
-        start = _channel(writer, step, lanes, size)
+        start = vector_start(writer, step, lanes, size)
 
         def at(view: View, i: int, j: int) -> Expr:
             return view.offset + dot([i, j], view.strides[:2]) + start
 
         taps = [[writer.load(weights.buffer, at(weights, i, j), lanes) for j in range(3)] for i in range(3)]
-        rows = [_transform(writer, matrix, [writer.let(cast(tap, out.dtype)) for tap in row]) for row in taps]
+        rows = [transform(writer, matrix, [writer.let(cast(tap, out.dtype)) for tap in row]) for row in taps]
         for j, column in enumerate(zip(*rows, strict=True)):
-            for i, value in enumerate(_transform(writer, matrix, column)):
+            for i, value in enumerate(transform(writer, matrix, column)):
                 writer.store(out.buffer, at(out, i, j), value, lanes)
 
 
@@ -101,7 +102,7 @@ def write_bands(
             _write_forth(writer, kernel.core.windows, sources, place, product.inputs[0], [n], processor)
         # Where sizes vary, LLVM would keep the transforms' constants in the registers that the sums need.
         with writer.apart() if kernel.symbols else nullcontext():
-            contraction.write(writer, product, processor, parallel=0, **decisions)
+            contraction.write(writer, product, processor, parallel=0, region=None, **decisions)
         with writer.loop(band) as n:
             place = place_of(n)
             _write_back(writer, kernel, place, product.out, [n], processor.lanes)
@@ -121,7 +122,7 @@ def _write_forth(
     (data, *padding), tile = sources, points - 2
     matrix, lanes = matrices(tile)[0], min(channels, processor.vector_bytes // data.itemsize)
     with writer.loop(ceil_div(channels, lanes)) as step:
-        channel = _channel(writer, step, lanes, channels)
+        channel = vector_start(writer, step, lanes, channels)
         halfway = writer.scratch(data.dtype, points * points * lanes)
         zero = identity("add", data.dtype, lanes)
         if padding:
@@ -138,13 +139,13 @@ def _write_forth(
                         tirx.if_then_else(every([within(y, down.size), within(x, across.size)]), value, zero)
                     )
                 )
-            for j, value in enumerate(_transform(writer, matrix, values)):
+            for j, value in enumerate(transform(writer, matrix, values)):
                 writer.store(halfway, (j * points + i) * lanes, value, lanes)
         with writer.loop(points) as j:
             values = [
                 writer.let(writer.load(halfway, (j * points + i) * lanes, lanes)) for i in range(points)
             ]
-            for i, value in enumerate(_transform(writer, matrix, values)):
+            for i, value in enumerate(transform(writer, matrix, values)):
                 writer.store(out.buffer, dot([i, j, *slot, channel], out.strides), value, lanes)
 
 
@@ -155,18 +156,18 @@ def _write_back(
     tile = points - 2
     matrix = matrices(tile)[2]
     with writer.loop(ceil_div(channels, lanes)) as step:
-        channel = _channel(writer, step, lanes, channels)
+        channel = vector_start(writer, step, lanes, channels)
         halfway = writer.scratch(products.dtype, tile * points * lanes)
         with writer.loop(points) as j:
             offsets = [dot([i, j, *slot, channel], products.strides) for i in range(points)]
             values = [writer.let(writer.load(products.buffer, offset, lanes)) for offset in offsets]
-            for i, value in enumerate(_transform(writer, matrix, values)):
+            for i, value in enumerate(transform(writer, matrix, values)):
                 writer.store(halfway, (i * points + j) * lanes, value, lanes)
         with writer.loop(least(height - row * tile, tile) if height % tile else tile) as i:
             values = [
                 writer.let(writer.load(halfway, (i * points + j) * lanes, lanes)) for j in range(points)
             ]
-            for j, value in enumerate(_transform(writer, matrix, values)):
+            for j, value in enumerate(transform(writer, matrix, values)):
                 value = value if products.dtype == "float32" else tirx.shift_right(value, number(2, value))
                 position = [image, row * tile + i, column * tile + j, channel]
 

@@ -147,6 +147,10 @@ class Writer:
         self._emit(tirx.AllocBuffer(array))
         self._memory[buffer] = array
 
+    def move(self, buffer: Buffer, address: Expr) -> None:
+        """From here on, a buffer that is no argument starts at this address."""
+        self._memory[buffer] = self.pointer(address, buffer.dtype)
+
     def address(self, buffer: Buffer, offset: Expr) -> Expr:
         """As an integer, so it may lie outside the buffer."""
         start = tirx.reinterpret("uint64", tirx.address_of(self._memory[buffer][0]))

@@ -47,6 +47,11 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.WinogradSlices: ("WinogradSlices", ()),
     cores.WinogradOutput: ("WinogradOutput", ("tile",)),
     cores.WinogradBands: ("WinogradBands", ("tile", "windows")),
+    cores.WinogradRows: ("WinogradRows", ("tile", "window")),
+    cores.WinogradAxis: ("WinogradAxis", ("tile", "product")),
+    cores.StrassenInput: ("StrassenInput", ()),
+    cores.StrassenProduct: ("StrassenProduct", ("product",)),
+    cores.Chain: ("Chain", ("first", "second")),
 }
 #: The decisions that records and ids have under another name.
 _STORED_DECISIONS = {"reduction_lanes": "lengthwise"}

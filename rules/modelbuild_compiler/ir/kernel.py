@@ -89,6 +89,14 @@ class Contraction:
     windows: tuple[Window, ...]
     depth: Extent
 
+    @property
+    def steps(self) -> Extent:
+        return self.depth * prod(window.kernel for window in self.windows)
+
+    def rows_of(self, data: View) -> Shape:
+        """The result's shape, without its columns."""
+        return (*data.shape[: -1 - len(self.windows)], *(window.count for window in self.windows))
+
 
 @dataclass(frozen=True)
 class GroupedProduct:
@@ -242,6 +250,48 @@ class WinogradBands:
     windows: tuple[Window, ...]
 
 
+@dataclass(frozen=True)
+class WinogradRows:
+    """Transforms data [batch, H, L] along H alone, to [batch, tiles, points, groups, L].
+
+    The window's taps are taken in groups, each of as many as a tile of results leaves of the points.
+    """
+
+    tile: int
+    window: Window
+
+
+@dataclass(frozen=True)
+class WinogradAxis:
+    """A `product` of such rows whose first window counts the points. It transforms their sums back."""
+
+    tile: int
+    product: Contraction
+
+
+@dataclass(frozen=True)
+class StrassenInput:
+    """Of data [rows, K] and factors [K], for each pair of rows: the seven sums of halves, then two scales."""
+
+
+@dataclass(frozen=True)
+class StrassenProduct:
+    """A `product` of those sums, whose window counts the seven. A third input has the rows' scales."""
+
+    product: Contraction
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Two kernels, of which the second alone reads the first's result. It takes no formula.
+
+    Their buffers are numbered as the chain's inputs, and then its result.
+    """
+
+    first: "Kernel"
+    second: "Kernel"
+
+
 Core = (
     Pointwise
     | Assembly
@@ -263,9 +313,15 @@ Core = (
     | WinogradSlices
     | WinogradOutput
     | WinogradBands
+    | WinogradRows
+    | WinogradAxis
+    | StrassenInput
+    | StrassenProduct
+    | Chain
 )
 _WITHOUT_FORMULA = (
     Assembly,
+    Chain,
     Choice,
     Compaction,
     Recurrence,
@@ -314,8 +370,8 @@ class Kernel:
     def steps(self) -> Extent:
         """How many elements the core combines into each result."""
         match self.core:
-            case Contraction(windows=windows, depth=depth):
-                return depth * prod(window.kernel for window in windows)
+            case Contraction():
+                return self.core.steps
             case GroupedProduct():
                 return self.inputs[0].shape[-1]
             case Attention():

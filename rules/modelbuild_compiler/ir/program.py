@@ -163,6 +163,16 @@ class Program:
         leader = max(views, key=lambda view: (upper(view.distinct().size), not view.buffer.static))
         return self.evaluate(value, distinct, leader.order).broadcast(shape)
 
+    def weighed_sums(self, matrix: Sequence[Sequence[float]], terms: Sequence[View]) -> View:
+        """A sum of float32 `terms` for each row of `matrix`, along a new first axis."""
+        rows, count = self.constant(np.array(matrix, "float32")), len(terms)
+        factors = [rows.slice(1, n, 1).splice(1, 2, [1] * terms[0].rank) for n in range(count)]
+
+        def weighed(*values: Value) -> Value:
+            return formula.total(x * factor for x, factor in zip(values[:count], values[count:], strict=True))
+
+        return self.compute(weighed, *terms, *factors)
+
     def copy(self, view: View, order: Sequence[int] | None = None) -> View:
         return self.evaluate(self.read(view), view.shape, range(view.rank) if order is None else order)
 

@@ -9,12 +9,14 @@ import numpy as np
 
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div
-from modelbuild_compiler.ir.kernel import Contraction, Kernel
+from modelbuild_compiler.ir.kernel import Contraction, Kernel, Window
 from modelbuild_compiler.ir.view import Buffer, View
 from modelbuild_compiler.target.processor import CACHE_LINE
 
 #: Where the polynomials are evaluated, beside infinity. These lose fewer digits than 0, ±1, ±2.
 POINTS = {2: ("0", "1", "-1"), 4: ("0", "3/4", "-3/4", "3/2", "-3/2")}
+#: Those of a transform along one axis, with infinity.
+AXIS_POINTS = 6
 #: The type of the products, by that of the data.
 SUMS = {"float32": "float32", "int16": "int32"}
 
@@ -26,16 +28,27 @@ def points_of(tile: int) -> list[float]:
 
 
 @cache
-def matrices(tile: int) -> tuple[Matrix, Matrix, Matrix]:
+def matrices(tile: int, taps: int = 3) -> tuple[Matrix, Matrix, Matrix]:
     """Toom and Cook's construction of the transforms of the data, of the weights, and back."""
-    points = points_of(tile)
+    points = points_of(tile + taps - 3)
     others = [[q for q in points if q != p] for p in points]
     data = [[*np.poly(roots)[::-1].tolist(), 0.0] for roots in others] + [np.poly(points)[::-1].tolist()]
     weights = [
-        [p**n / prod(p - q for q in roots) for n in range(3)] for p, roots in zip(points, others, strict=True)
+        [p**n / prod(p - q for q in roots) for n in range(taps)]
+        for p, roots in zip(points, others, strict=True)
     ]
     back = [[*(p**n for p in points), float(n == tile - 1)] for n in range(tile)]
-    return data, [*weights, [0.0, 0.0, 1.0]], back
+    return data, [*weights, [float(n == taps - 1) for n in range(taps)]], back
+
+
+def group_taps(tile: int) -> int:
+    """Of a transform along one axis."""
+    return AXIS_POINTS + 1 - tile
+
+
+def groups_of(window: Window, tile: int) -> int:
+    """A group's taps lie a stride apart, so a run of taps has a group for each remainder of the stride."""
+    return ceil_div(window.kernel, group_taps(tile) * window.stride) * window.stride
 
 
 def plain(dtype: str) -> formula.Formula:

@@ -90,6 +90,13 @@ def _multiply_adds(kernel: Kernel) -> tuple[Extent, bool]:
             return tiles * (tile + 2) ** 2 * inputs[1].shape[-1] * columns, "int" in inputs[1].dtype
         case cores.WinogradProduct() | cores.WinogradSlices():
             return out.size * inputs[0].shape[-1], "int" in inputs[0].dtype
+        case cores.WinogradAxis(product=product):
+            return prod(product.rows_of(inputs[0])) * product.steps * out.shape[-1], False
+        case cores.StrassenProduct(product=product):
+            return prod(product.rows_of(inputs[0])) * product.steps * out.shape[-1] // 2, False
+        case cores.Chain(first=first, second=second):
+            (count, is_integer), (more, _) = _multiply_adds(first), _multiply_adds(second)
+            return count + more, is_integer
         case cores.Attention():
             return out.size * 2 * inputs[1].shape[2], False
         case cores.Stencil() if len(inputs) > 1:

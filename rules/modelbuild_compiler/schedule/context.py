@@ -8,6 +8,7 @@ from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.identity import stored_decision
 from modelbuild_compiler.ir.kernel import (
     Attention,
+    Chain,
     Contraction,
     Kernel,
     Pointwise,
@@ -39,6 +40,7 @@ class Revision(IntEnum):
     FIRST = 1
     BY_ELEMENT = 2
     CACHES = 3
+    FEWER_PRODUCTS = 4
 
 
 LATEST = max(Revision)
@@ -67,6 +69,25 @@ class Scheduling:
     def choose(self, name: str, options: Iterable[int], default: int) -> int:
         offered = tuple(sorted({*options, default}))
         return self.chooser(stored_decision(name), offered, default) if len(offered) > 1 else default
+
+    def answered(self, **answers: int) -> "Scheduling":
+        """One that does not ask these questions, and answers them so."""
+        ask = self.chooser
+        return replace(
+            self, chooser=lambda name, *rest: answers[name] if name in answers else ask(name, *rest)
+        )
+
+    def preferring(self, **usual: int) -> "Scheduling":
+        """One whose rule gives these answers, where they are on offer."""
+
+        def chooser(name: str, options: tuple[int, ...], default: int) -> int:
+            return self.chooser(name, options, usual[name] if usual.get(name) in options else default)
+
+        return replace(self, chooser=chooser)
+
+    def prefixed(self, prefix: str) -> "Scheduling":
+        """One whose questions are told from another's by the start of their names."""
+        return replace(self, chooser=lambda name, *rest: self.chooser(prefix + name, *rest))
 
     def revised(self, revision: Revision, answer: int, before: int) -> int:
         return answer if self.revision >= revision else before
@@ -102,11 +123,19 @@ def spare_work(kernel: Kernel, processor: Processor) -> Extent:
 
 
 def work_by_size(kernel: Kernel) -> Extent:
+    if isinstance(kernel.core, Chain):
+        return work_by_size(kernel.core.first) + work_by_size(kernel.core.second)
     return kernel.out.size * (kernel.steps + cost(kernel.formula) + _MEMORY_COST)
 
 
 def scheduled(kernel: Kernel, **decisions: int) -> Kernel:
     return replace(kernel, schedule=tuple(decisions.items()))
+
+
+def decisions_for(kernel: Kernel, processor: Processor) -> tuple[Processor, dict[str, int]]:
+    """The processor as a scheduled kernel takes it, and its other decisions."""
+    decisions = dict(kernel.schedule)
+    return processor.broadcasting() if decisions.pop("broadcasts", 0) else processor, decisions
 
 
 def processor_for(kernel: Kernel, processor: Processor) -> Processor:

@@ -11,6 +11,7 @@ from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
+from modelbuild_compiler.schedule.requantizing import is_brief
 from modelbuild_compiler.schedule.tying import in_panels
 from modelbuild_compiler.sizes import Extent, typical, upper, varies
 from modelbuild_compiler.target.dot import Dot, dot_for
@@ -105,7 +106,10 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     # Whether this helps or hurts depends on the processor's own prefetching, so only tuning asks for it.
     streams = is_fixed and not step.by_element and panel_bytes > _FIRST_CACHE_BYTES
     lookahead = scheduling.choose("lookahead", (0, 16) if streams else (), 0)
-    short = steps // step.group < _MANY_STEPS and cost(kernel.formula) < 12
+    is_quick = step.name == "vnni" and vectors > 1 and scheduling.revision >= Revision.FEWER_PRODUCTS
+    short = steps // step.group < _MANY_STEPS and (
+        cost(kernel.formula) < 12 or (is_quick and is_brief(kernel))
+    )
     inline = 0 if slices or varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)
 

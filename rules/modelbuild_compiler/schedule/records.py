@@ -1,6 +1,6 @@
 """Which tuning records still apply, and why the others do not. Importing this module does not import TVM."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +11,7 @@ NO_KERNEL = (
 )
 BY_ELEMENT = "by_element"
 #: The decisions that older records lack, with the answers that give the code that those measured.
-ADDED = {BY_ELEMENT: 0, "slices": 0, "lookahead": 0}
+ADDED = {BY_ELEMENT: 0, "slices": 0, "lookahead": 0, "winograd": 0, "strassen": 0, "interleave": 0}
 _MOST_NAMED = 5
 
 
@@ -60,11 +60,12 @@ def is_complete(kernel: Tunable, decisions: Mapping[str, int]) -> bool:
 
 
 def applicable(
-    kernels: Sequence[Tunable], results: TuningResults
+    kernels: Sequence[Tunable], results: TuningResults, apart: Collection[str] = ()
 ) -> tuple[dict[str, Mapping[str, int]], list[str]]:
     """The decisions of the records that apply, by kernel id, and a warning if some do not.
 
-    Nothing is said of a record whose kernel has since been tuned under today's rule.
+    Nothing is said of a record whose kernel has since been tuned under today's rule. That rule would fuse the
+    kernels that are `apart`.
     """
     known = {kernel.id: kernel for kernel in kernels}
     chosen, obsolete, dated = {}, [], 0
@@ -76,6 +77,7 @@ def applicable(
             continue
         if kernel and current and still_generates(kernel, current.decisions or {}, current.code):
             chosen[identifier] = current.decisions or {}
+            dated += identifier in apart
         elif kernel and (earlier := _under_earlier_rule(kernel, found)) is not None:
             chosen[identifier], dated = earlier, dated + 1
         elif current:

@@ -17,6 +17,7 @@ from modelbuild_compiler.sizes import broadcast_shapes
 _ROUNDER = 1.5 * 2**23
 _MOST = 3e38
 _BYTES = ("int8", "uint8")
+_BRIEF_COST = 32
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class _Affine:
 
     def __add__(self, other: "_Affine") -> "_Affine":
         return _Affine(self.terms + other.terms, self.offset + other.offset)
+
+
+def is_brief(kernel: Kernel) -> bool:
+    """Whether its formula does little but requantize, and so will be shorter than it looks."""
+    is_integer = "int" in kernel.inputs[0].dtype and kernel.out.itemsize < 4
+    return is_integer and formula.cost(kernel.formula) < _BRIEF_COST
 
 
 def shortened(program: Program, kernel: Step) -> Step:

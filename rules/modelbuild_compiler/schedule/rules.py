@@ -8,6 +8,7 @@ from modelbuild_compiler.ir.kernel import Kernel, Step
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.schedule import (
     attention,
+    chain,
     grouped,
     pointwise,
     recurrence,
@@ -23,8 +24,8 @@ from modelbuild_compiler.schedule.winograd_ways import without_room
 from modelbuild_compiler.target.processor import Processor
 
 _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
-    cores.Pointwise: pointwise.schedule,
-    cores.Assembly: pointwise.schedule,
+    cores.Pointwise: pointwise.schedule_copy,
+    cores.Assembly: pointwise.schedule_copy,
     cores.Reduction: reduction.schedule,
     cores.Stencil: stencil.schedule,
     cores.Resampling: pointwise.schedule,
@@ -38,6 +39,7 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
     cores.GroupedProduct: grouped.schedule,
     cores.Attention: attention.schedule,
     cores.WinogradInput: pointwise.schedule,
+    cores.Chain: chain.schedule,
 }
 
 

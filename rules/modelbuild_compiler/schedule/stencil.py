@@ -5,7 +5,8 @@ from math import prod
 from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.kernel import Kernel
-from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
+from modelbuild_compiler.schedule.requantizing import is_brief
 from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.processor import Processor
 
@@ -28,7 +29,8 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     is_wider = stencil_lanes(kernel, scheduling.processor) != scheduling.processor.lanes
     processor, style = scheduling.by_element(is_wider)
     # Each result of a tile has its own copy of the formula.
-    longest = min(width, 8 if cost(kernel.formula) < 16 else 4)
+    is_short = processor.lanes >= 8 and scheduling.revision >= Revision.FEWER_PRODUCTS and is_brief(kernel)
+    longest = min(width, 8 if is_short or cost(kernel.formula) < 16 else 4)
     tile = min(range(1, longest + 1), key=lambda n: ceil_div(width, n) * (n + 2))
     tile = scheduling.choose("tile", range(min(2, width), min(width, processor.registers // 2) + 1), tile)
     vectors = ceil_div(channels, stencil_lanes(kernel, processor))

@@ -27,13 +27,14 @@ from modelbuild_compiler.ir.kernel import (
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import SUMS, band_product, matrices, plain, planes
-from modelbuild_compiler.schedule import contraction
+from modelbuild_compiler.schedule import contraction, strassen, winograd_axis
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
 from modelbuild_compiler.schedule.winograd_ways import (
     EACH_CALL,
     IN_REGISTERS,
     IN_REGISTERS_ROWS,
     IN_SLICES,
+    ONE_AXIS,
     choose_way,
     vectors_in_slices,
 )
@@ -50,7 +51,9 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     assert isinstance(kernel.core, Contraction)
     way = choose_way(kernel, scheduling)
     if not (tile := way % EACH_CALL):
-        return contraction.schedule(kernel, scheduling)
+        return strassen.schedule(kernel, scheduling)
+    if way > ONE_AXIS:
+        return winograd_axis.schedule(kernel, scheduling, tile)
     program, processor, (data, weights, *padding) = scheduling.program, scheduling.processor, kernel.inputs
     images, height, width, columns = kernel.out.shape
     depth, grid = data.shape[-1], (images, ceil_div(height, tile), ceil_div(width, tile))

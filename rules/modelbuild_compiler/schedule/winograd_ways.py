@@ -13,7 +13,8 @@ from modelbuild_compiler.ir.kernel import (
     symbols_in,
 )
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.winograd import POINTS
+from modelbuild_compiler.ir.winograd import AXIS_POINTS, POINTS, groups_of
+from modelbuild_compiler.schedule import winograd_axis
 from modelbuild_compiler.schedule.context import LATEST, Revision, Scheduling
 from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.dot import integer_dot
@@ -36,6 +37,8 @@ _IN_SLICES_COST, _MOST_TILES_IN_SLICES = 6, 64
 _FEWEST_CHANNELS_FOR_FEW_TILES = 64
 #: The decision `winograd` is the tile, plus one of these for float weights that are not stored transformed.
 EACH_CALL, IN_REGISTERS, IN_SLICES = 10, 20, 30
+#: Or plus this, for a transform along the first axis alone, whose weights are stored.
+ONE_AXIS = 40
 #: By how much transformed weights may enlarge a library: this share of all weights, or this many bytes.
 _ROOM_SHARE, _ROOM_BYTES = 0.08, 256 << 10
 #: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
@@ -46,6 +49,11 @@ def choose_way(kernel: Kernel, scheduling: Scheduling) -> int:
     """0 is a direct convolution."""
     usual = _best(kernel, _costs(kernel, scheduling.processor, scheduling.revision), scheduling.compact)
     return scheduling.choose("winograd", (0, *_ways(kernel, scheduling.processor)), usual)
+
+
+def is_direct(kernel: Kernel, processor: Processor) -> bool:
+    """Whether the rule would have no use for Winograd's algorithm, given all the room."""
+    return not _best(kernel, _costs(kernel, processor), compact=False)
 
 
 def vectors_in_slices(processor: Processor) -> int:
@@ -74,24 +82,24 @@ def without_room(program: Program, processor: Processor) -> set[Kernel]:
 
 def _growth(kernel: Kernel, way: int) -> int:
     """In bytes."""
+    assert isinstance(kernel.core, Contraction)
     weights = kernel.inputs[1]
+    if way > ONE_AXIS:
+        taps = AXIS_POINTS * groups_of(kernel.core.windows[0], way - ONE_AXIS)
+        return weights.size * weights.itemsize * (taps - weights.shape[0]) // weights.shape[0]
     is_stored = way in POINTS and weights.dtype == "float32"
     return is_stored * weights.size * weights.itemsize * ((way + 2) ** 2 - 9) // 9
 
 
 def _ways(kernel: Kernel, processor: Processor) -> list[int]:
-    if not isinstance(kernel.core, Contraction):
+    if not isinstance(kernel.core, Contraction) or kernel.core.batch or not kernel.core.windows:
         return []
     data, weights, *_ = kernel.inputs
-    if (
-        [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] != [(3, 1, 1)] * 2
-        or kernel.core.batch
-        or not weights.buffer.static
-        or symbols_in([weights])
-        or kernel.out.buffer.static
-        or min(weights.shape[-2:]) < _FEWEST_CHANNELS
-    ):
+    if not weights.buffer.static or symbols_in([weights]) or kernel.out.buffer.static:
         return []
+    is_square = [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] == [(3, 1, 1)] * 2
+    if not is_square or min(weights.shape[-2:]) < _FEWEST_CHANNELS:
+        return [ONE_AXIS + tile for tile in winograd_axis.tiles_for(kernel, processor)]
     is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_FOR_FEW_TILES
 
     def in_slices(tile: int) -> list[int]:
@@ -121,6 +129,10 @@ def _costs(kernel: Kernel, processor: Processor, revision: Revision = LATEST) ->
     """Of the ways that the rule considers, in multiply-adds."""
     costs: dict[int, float] = {0: typical(kernel.out.size * kernel.steps)}
     for way in _ways(kernel, processor):
+        if way > ONE_AXIS:
+            if revision >= Revision.FEWER_PRODUCTS:
+                costs[way] = winograd_axis.cost(kernel, way - ONE_AXIS)
+            continue
         depth, columns, tile = kernel.inputs[0].shape[-1], typical(kernel.out.shape[-1]), way % EACH_CALL
         tiles = _tiles(kernel, tile)
         if way > IN_SLICES:

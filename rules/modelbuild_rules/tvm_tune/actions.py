@@ -236,7 +236,9 @@ def _obsolete(
         for kernel, entry in zip(kernels, entries, strict=True)
         if entry.record and not still_generates(kernel, entry.record.decisions, entry.record.code)
     ]
-    earlier = predecessors(tuner.store.everything(), tuner.hardware, entries, new) if new else []
+    chained = (k for k in kernels if isinstance(k, TunableKernel) and k.id in {e.kernel for e in new})
+    fused = {member.id for kernel in chained for member in kernel.members}
+    earlier = predecessors(tuner.store.everything(), tuner.hardware, entries, new, fused) if new else []
     for warning in obsolete_warnings([*earlier, *((entry.name, IN_THE_WAY) for entry in held)]):
         tuner.context.warn(f"{warning}\n  The schedule store keeps them.")
     return [entry.kernel for entry in held]

@@ -1,7 +1,8 @@
 """Users' tuning records are stored under kernels' ids and digests of their code, so neither may drift.
 
-identities.json holds the values of version 0.1.0, and larger_records.json records that beat the rule's second
-revision. A value that changes makes users' records of it obsolete.
+identities.json holds the values of version 0.1.0, larger_records.json records that beat the rule's second
+revision, and unfused_records.json those that beat its third. A value that changes
+makes users' records of it obsolete.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from compiler.graphs import Graph
+from modelbuild_compiler.compile import compile_model
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.ir.identity import FORMS, from_json, to_json
 from modelbuild_compiler.ir.kernel import Core
@@ -52,11 +54,12 @@ def identities(kernels, released):
     for kernel in kernels:
         recorded = ADDED | released[kernel.id]["decisions"]
         decisions = kernel.decide(lambda name, options, default, recorded=recorded: recorded[name])
+        asked_then = (decisions.keys() - ADDED.keys()) | released[kernel.id]["decisions"].keys()
         first_rule = dataclasses.replace(kernel, revision=Revision.FIRST).decide(by_rule)
         found[kernel.id] = {
             "name": kernel.description,
             "rule": kernel.code(first_rule),
-            "decisions": {name: answer for name, answer in decisions.items() if name not in ADDED},
+            "decisions": {name: answer for name, answer in decisions.items() if name in asked_then},
             "code": kernel.code(decisions),
         }
     return found
@@ -94,6 +97,25 @@ def test_records_that_beat_an_earlier_rule_keep_their_code(name):
     chosen, (warning,) = applicable(kernels, {key: [TuningResult(**each)] for key, each in released.items()})
     assert chosen == {key: each["decisions"] for key, each in released.items()}
     assert "predate today's rule" in warning
+
+
+def unfused_kernels():
+    graph = Graph()
+    graph.check(graph.op("Conv", graph.input(1, 3, 96, 96), graph.weight(64, 3, 7, 7), strides=[2, 2]))
+    x = graph.op("Relu", graph.op("Conv", graph.input(1, 16, 72, 72), graph.weight(96, 16, 1, 1)))
+    graph.check(graph.op("Conv", x, graph.weight(96, 1, 3, 3), group=96, strides=[2, 2]))
+    graph.check(graph.op("MatMul", graph.input(64, 256), graph.weight(256, 256)))
+    return graph
+
+
+def test_records_keep_their_code_and_keep_their_kernels_out_of_chains():
+    graph, machine = split_model(unfused_kernels().model()).graph, LARGER_MACHINES["x86-64-v4"]
+    released = json.loads(Path(__file__).with_name("unfused_records.json").read_text())
+    tuned = compile_model(graph, machine, {}, None, {key: [TuningResult(**r)] for key, r in released.items()})
+    assert tuned.tuned_kernels == len(released) == compile_model(graph, machine, {}).kernels + 1
+    (warning,) = tuned.warnings
+    # The stem, the copy of its pixels, and the two of the chain.
+    assert "for 4 of the kernels predate today's rule" in warning
 
 
 def test_all_that_tells_kernels_apart_is_in_their_ids():

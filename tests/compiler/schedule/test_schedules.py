@@ -9,6 +9,7 @@ from compiler import cases
 from compiler.graphs import Graph, platform
 from compiler.schedule.records import record_for
 from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.schedule.context import by_rule
 from modelbuild_compiler.schedule.records import TuningResult, applicable
 from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
@@ -53,6 +54,17 @@ def test_deep_products_in_slices(tmp_path):
     assert sum(bool(record.decisions.get("slices")) for (record,) in records.values()) == 3
     manifest, warnings = graph.verify(tmp_path, schedules=records)
     assert (manifest.kernels_tuned, warnings) == (manifest.kernels, [])
+
+
+@pytest.mark.parametrize("device", ["host", "raspberry-pi-5"])
+def test_planes_are_interleaved_into_pixels(tmp_path, device):
+    graph = Graph()
+    for planes, width, dtype in [(2, 5, "float32"), (3, 37, "uint8"), (4, 16, "int64"), (3, 21, "float32")]:
+        x = graph.op("Transpose", graph.input(2, planes, 3, width, dtype=dtype), perm=[0, 2, 3, 1])
+        graph.check(graph.op("Add", x, graph.weight(planes)) if dtype == "float32" else x)
+    graph.check(graph.op("Conv", graph.input(1, 3, 9, 19), graph.weight(32, 3, 3, 3), pads=[1] * 4))
+    graph.verify(tmp_path, device)
+    assert sum(kernel.decide(by_rule).get("interleave", 0) for kernel in kernels_in(graph)) == 5
 
 
 def test_a_kernel_is_known_by_its_structure_and_travels_as_json():

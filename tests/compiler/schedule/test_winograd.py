@@ -1,4 +1,4 @@
-"""Where Winograd's weights are transformed: before storing them, in each call, in registers or in slices."""
+"""The ways of Winograd's algorithm: along which axes, and where its weights are transformed."""
 
 import numpy as np
 import pytest
@@ -71,6 +71,46 @@ def test_slices_of_integers_are_exact(tmp_path, device):
         graph.check(graph.op("ConvInteger", x, weights, graph.parameter(np.int8(-100)), pads=[1] * 4))
     manifest, _ = graph.verify(tmp_path, device, schedules=at_random(graph, device, 32))
     assert manifest.kernels_tuned == 3
+
+
+@pytest.mark.parametrize(("device", "separate"), [("host", True), ("raspberry-pi-5", False), ("wasm", False)])
+def test_a_transform_along_one_axis_serves_any_rank_size_and_stride(tmp_path, device, separate):
+    graph = Graph(len(device))
+    for data, weights, attributes in [
+        ((2, 3, 45, 20), (40, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}),
+        ((1, 17, 23, 7), (19, 17, 5, 5), {"pads": [2, 4, 0, 3], "dilations": [1, 2]}),
+        ((1, 16, 11, 4, 5), (32, 16, 3, 3, 3), {"pads": [1] * 6}),
+        ((2, 24, 100), (70, 24, 11), {"strides": [3], "pads": [9, 2]}),
+        ((1, 256, 61), (96, 256, 7), {}),
+    ]:
+        x = graph.op(
+            "Conv", graph.input(*data), graph.weight(*weights), graph.weight(weights[0]), **attributes
+        )
+        graph.check(graph.op("Relu", x))
+
+    def chooser(name, options, default):
+        return graph.pick(*options[name == "winograd" :])
+
+    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform(device)), {})
+    records = {k.id: [record_for(k, chooser)] for k in kernels if "winograd" in k.decide(by_rule)}
+    manifest, _ = graph.verify(tmp_path, device, separate=separate, schedules=records)
+    assert manifest.kernels_tuned == 5
+
+
+@pytest.mark.parametrize(
+    ("data", "weights", "stride"),
+    [((1, 3, 224, 224), (64, 3, 7, 7), 2), ((1, 16, 26, 26, 26), (32, 16, 3, 3, 3), 1)],
+)
+def test_the_rule_multiplies_less_in_stems_and_volumes(data, weights, stride):
+    graph = Graph()
+    graph.check(
+        graph.op("Conv", graph.input(*data), graph.weight(*weights), strides=[stride] * (len(data) - 2))
+    )
+    plan = compile_model(split_model(graph.model()).graph, machine_for(platform("x86-64-v3")), {}).code.plan
+    direct = np.prod(weights) * np.prod(
+        [(n - k) // stride + 1 for n, k in zip(data[2:], weights[2:], strict=True)]
+    )
+    assert 0.45 < sum(demand_of(call.kernel).multiply_adds for call in plan.run.calls) / direct < 0.6
 
 
 def test_an_untuned_library_is_hardly_larger_than_its_weights(tmp_path):
