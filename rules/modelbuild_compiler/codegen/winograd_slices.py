@@ -12,7 +12,17 @@ from modelbuild_compiler.codegen.arithmetic import identity
 from modelbuild_compiler.codegen.by_element import element
 from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
 from modelbuild_compiler.codegen.winograd_filter import across_columns, chosen, factors_of, runs_of_points
-from modelbuild_compiler.codegen.writer import Expr, Variable, Writer, dot, index, least, spread, within
+from modelbuild_compiler.codegen.writer import (
+    Expr,
+    Variable,
+    Writer,
+    coordinates,
+    dot,
+    index,
+    least,
+    spread,
+    within,
+)
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.ir.view import Buffer, View
@@ -25,7 +35,13 @@ _RUN = 4
 
 
 def write(
-    writer: Writer, kernel: Kernel, processor: Processor, rows: int, slices: int, parallel: int
+    writer: Writer,
+    kernel: Kernel,
+    processor: Processor,
+    rows: int,
+    slices: int,
+    parallel: int,
+    lookahead: int = 0,
 ) -> None:
     (tiles, weights), (count, _, height, _) = kernel.inputs, kernel.out.shape
     step, (panels, depth, _, _, pitch) = dot_for(tiles.dtype, weights.dtype, processor), weights.shape
@@ -37,7 +53,7 @@ def write(
         writer.borrow(staged.buffer)
         writer.borrow(held.buffer)
         with writer.loop(slices) as part:
-            piece = _Slice(writer, kernel, step, panel, part, slices, depth, staged, held)
+            piece = _Slice(writer, kernel, step, panel, part, slices, depth, staged, held, bool(lookahead))
             with writer.loop(count) as i:
                 piece.transform(i)
                 with writer.loops(held.shape[1:3]) as (j, group):
@@ -62,6 +78,8 @@ class _Slice:
     staged: View
     #: The sums of all points, between slices.
     held: View
+    #: Whether each tile fetches the next one's data into the first cache.
+    lookahead: bool
 
     @property
     def _origin(self) -> Expr:
@@ -124,7 +142,10 @@ class _Slice:
         data = writer.let(dot([i, j, first, self.part * self.depth * step.group], tiles.strides))
         pace = ceil_div(weights.strides[1], prod(self.held.shape[:3]))
         ahead = writer.let(self._origin + self.depth * (weights.strides[1] + share * pace))
+        following = self._data_of(share + 1) if self.lookahead else None
         with writer.loop(self.depth // run) as outer:
+            if following is not None:
+                self._fetch(following, outer, run)
             for line in range(0, pace * run, CACHE_LINE // weights.itemsize):
                 writer.prefetch(weights.buffer, ahead + outer * (run * pace) + line)
             starts = [data + row * tiles.strides[2] + outer * (run * step.group) for row in range(rows)]
@@ -136,6 +157,22 @@ class _Slice:
                 }
                 for (row, column), total in totals.items():
                     total.set(multiply_add(step, total.value, factors[column], values[row]))
+
+    def _data_of(self, number: Expr) -> Expr:
+        """The offset of a tile's data, by its place among the slice's."""
+        tiles, rows = self.kernel.inputs[0], self.held.shape[3]
+        i, j, group = coordinates(self.writer.let(number), self.held.shape[:3])
+        corner = [i, j, least(group * rows, tiles.shape[2] - rows), self.part * self.depth * self.step.group]
+        return self.writer.let(dot(corner, tiles.strides))
+
+    def _fetch(self, start: Expr, turn: Expr, run: int) -> None:
+        """As much of a tile's data as one turn uses. Its rows are too short for the processor to foresee."""
+        tiles, rows = self.kernel.inputs[0], self.held.shape[3]
+        line = CACHE_LINE // tiles.itemsize
+        count = ceil_div(rows * run * self.step.group, line)
+        for n in range(count):
+            along, row = coordinates(turn * count + n, [self.depth * count, rows])
+            self.writer.prefetch(tiles.buffer, start + row * tiles.strides[2] + along * line, level=1)
 
     def _in_every_lane(self, starts: list[Expr], run: int) -> Iterator[list[Expr]]:
         """For each of `run` steps, the data of every row."""

@@ -28,7 +28,7 @@ from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import SUMS, band_product, matrices, plain, planes
 from modelbuild_compiler.schedule import contraction, strassen, winograd_axis
-from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
 from modelbuild_compiler.schedule.winograd_ways import (
     EACH_CALL,
     IN_REGISTERS,
@@ -116,10 +116,15 @@ def _in_slices(tiles: View, weights: View, scheduling: Scheduling, parallel: int
         divisors(depth // step.group, depth), key=lambda n: abs(log(staged_bytes / n / _SLICE_BYTES))
     )
     slices = scheduling.choose("slices", cuts[:3], cuts[0])
+    # It has been found to pay only with AVX-512.
+    usual = scheduling.revised(Revision.FEWER_PRODUCTS, int(processor.lanes == 16), 0)
+    lookahead = scheduling.choose("lookahead", (0, 1), usual)
     packed = _in_panels(program, weights, span, step.group)
     products = _allocate(program, (*tiles.shape[:-1], packed.shape[0] * span), step.result)
     product = Kernel(WinogradSlices(), (_in_rows(tiles), packed), plain(step.result), _in_rows(products))
-    program.kernels.append(scheduled(product, rows=rows, slices=slices, parallel=parallel))
+    program.kernels.append(
+        scheduled(product, rows=rows, slices=slices, parallel=parallel, lookahead=lookahead)
+    )
     return products.slice(products.rank - 1, 0, columns)
 
 
