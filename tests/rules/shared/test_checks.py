@@ -210,3 +210,17 @@ def test_the_first_node_at_which_another_runtime_goes_wrong_is_named(only_when_f
 
     model = OnnxModel(residual_net().model("logits"), Path())
     assert "'inner/Relu'" in first_divergence(model, {"x": normal(2, 3, 8, 8)}, faulty, FP32)
+
+
+@pytest.mark.parametrize("zeros", [(), (7,), (7, -3)])
+def test_the_reference_does_not_saturate_a_product_of_two_inputs(zeros):
+    """ONNX Runtime's own kernel does, on x86 without VNNI."""
+    stored = [
+        f"{kind} {name} = {{{n}}}" for kind, name, n in zip(("uint8", "int8"), "pq", zeros, strict=False)
+    ]
+    text = f"""<ir_version: 9, opset_import: ["": 20]> net (uint8[2, 64] a, int8[64, 3] b) => (int32[2, 3] y)
+        <{", ".join(stored)}> {{ y = MatMulInteger({", ".join("abpq"[: 2 + len(zeros)])}) }}"""
+    feed = {"a": np.full((2, 64), 255, np.uint8), "b": np.full((64, 3), 127, np.int8)}
+    left, right, *_ = *zeros, 0, 0
+    found = Reference(OnnxModel(onnx.parser.parse_model(text), Path()))(feed)["y"]
+    assert found.tolist() == [[64 * (255 - left) * (127 - right)] * 3] * 2

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import onnx
@@ -54,6 +55,7 @@ class Reference:
             # Without VNNI, x86 sums of u8 x s8 saturate. The pass that avoids them is an extended one.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.add_session_config_entry("session.x64quantprecision", "1")
+            model = _with_wide_products(model)
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         cores = processor.cores()
         options.intra_op_num_threads = 1 if repeatable else cores
@@ -73,6 +75,34 @@ class Reference:
 
     def run(self, feeds: Sequence[Feed]) -> list[Feed]:
         return list(self.each(feeds))
+
+
+def _with_wide_products(model: OnnxModel) -> OnnxModel:
+    """That pass mends only stored weights, so a `MatMulInteger` by a computed operand is done in int32."""
+    computed, names = walk.activations(model.proto.graph), walk.Names(model.proto.graph)
+
+    def is_exposed(node: onnx.NodeProto) -> bool:
+        return node.op_type == "MatMulInteger" and node.input[1] in computed
+
+    if not any(map(is_exposed, model.proto.graph.node)):
+        return model
+    model, nodes = model.copy(), []
+
+    def add(operator: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(onnx.helper.make_node(operator, inputs, [names.fresh(operator)], **attributes))
+        return str(nodes[-1].output[0])
+
+    def centred(codes: str, zero: str) -> str:
+        wide = [add("Cast", name, to=onnx.TensorProto.INT32) for name in (codes, zero) if name]
+        return add("Sub", *wide) if zero else wide[0]
+
+    for node in model.proto.graph.node:
+        if is_exposed(node):
+            operands = list(map(centred, node.input[:2], [*node.input[2:], "", ""]))
+            node = onnx.helper.make_node("MatMul", operands, node.output, node.name)
+        nodes.append(node)
+    walk.set_nodes(model.proto.graph, nodes)
+    return model
 
 
 def intermediates(model: OnnxModel, feed: Feed) -> Feed:
