@@ -136,6 +136,24 @@ def test_obsolete_records_are_explained_kept_and_exported(first, workspace):
         assert workspace.run("schedules", *command).stdout.count('"ratio": 0.001') == 5
 
 
+def test_a_chain_is_tuned_as_one_and_its_members_records_are_explained(workspace):
+    net, device = Net(x=[1, 16, 64 * platform("host").cores, 32]), platform("host")
+    net.conv("wide", "x", 16, 64, size=1)
+    net.node("MaxPool", "y", "wide", kernel_shape=[2, 2], strides=[2, 2])
+    model = net.model("y")
+    (chain,) = (k for k in tunable_kernels(split_model(model).graph, machine_for(device), {}) if k.members)
+    effort, product = {"trials": 4, "seconds": 1}, chain.members[0]
+    known = {"rule_seconds": 1, "trial_seconds": 1, "spent": effort, "settled": effort}
+    entry = Entry(name=product.description, kernel=product.id, rule=product.rule_code(), **known)
+    entry = entry.but(record=Record(**unbeatable(product)))
+    lay_out(workspace).write("old.json", to_text({hardware_of(device): [entry]}))
+    workspace.write("model.onnx", model.SerializeToString())
+    workspace.edit("buildfile.toml", "dims = { batch = 32 }", "")
+    workspace.run("schedules", "import", "old.json")
+    assert "1 because the kernel is now fused" in workspace.build("//:tune").stderr
+    assert stored(workspace)[chain.id] > 0
+
+
 def test_a_changed_layer_is_tuned_alone(tuned):
     before = stored(tuned)
     kernels, reused, trials = counts(lay_out(tuned, classes=144).build("//:tune"))
