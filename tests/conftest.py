@@ -1,8 +1,20 @@
 """Fixtures shared by all tests, and the order of the files."""
 
+import gc
+
 import pytest
 
 from harness import Workspace
+
+
+def pytest_sessionstart():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """The test files import torch and TVM, whose objects every collection of garbage would go through."""
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -99,17 +99,22 @@ class Scheduling:
         return self.processor, {}
 
     def parallel(self, kernel: Kernel) -> int:
-        """Whether to use more than one thread. Only near the threshold is that worth measuring."""
+        """Whether to use more than one thread."""
         instructions = work(kernel) // self.processor.lanes
         if self.processor.cores == 1:
             return 0
         if kernel.symbols:
             least, most = (n >= 0 for n in bounds(spare_work(kernel, self.processor)))
             return BY_SIZE if least != most else int(most)
-        uncertain = PARALLEL_WORK // 8 < instructions < PARALLEL_WORK * 8
         is_light = isinstance(kernel.core, Pointwise | Reduction) and self.revision >= Revision.CACHES
         enough = _SHARED_WORK if is_light else PARALLEL_WORK
-        return self.choose("parallel", (0, 1) if uncertain else (), int(instructions >= enough))
+        options = (0, 1) if self.asks_about_threads(kernel) else ()
+        return self.choose("parallel", options, int(instructions >= enough))
+
+    def asks_about_threads(self, kernel: Kernel) -> bool:
+        """Only near the threshold is that worth measuring."""
+        is_near = PARALLEL_WORK // 8 < work(kernel) // self.processor.lanes < PARALLEL_WORK * 8
+        return is_near and self.processor.cores > 1 and not kernel.symbols
 
 
 def work(kernel: Kernel) -> int:

@@ -16,8 +16,10 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
 def schedule_copy(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     """Of a formula or an assembly, which may turn a few planes into pixels."""
     pieces = pieces_of(kernel) if isinstance(kernel.core, Assembly) else [kernel]
-    options = (0, 1) if not kernel.out.buffer.static and any(map(has_planes, pieces)) else ()
-    usual = scheduling.revised(Revision.FEWER_PRODUCTS, int(bool(options)), 0)
+    is_possible = not kernel.out.buffer.static and any(map(has_planes, pieces))
+    usual = scheduling.revised(Revision.FEWER_PRODUCTS, int(is_possible), 0)
+    # It is a question only for the sake of earlier records, and a kernel with no other question has none.
+    options = (0, 1) if is_possible and scheduling.asks_about_threads(kernel) else ()
     style = {"interleave": 1} if scheduling.choose("interleave", options, usual) else {}
     return scheduled(kernel, parallel=scheduling.parallel(kernel), **style)
 

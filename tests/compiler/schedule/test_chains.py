@@ -52,7 +52,7 @@ def add_pairs(graph):
     return 6
 
 
-@pytest.mark.parametrize(("device", "seed"), [("host", 0), ("x86-64-v3", 1), ("raspberry-pi-5", 2)])
+@pytest.mark.parametrize(("device", "seed"), [("host", 0), ("wasm", 1), ("raspberry-pi-5", 2)])
 def test_pieces_of_any_shape_give_the_same_results(tmp_path, small_caches, device, seed):
     graph = Graph(seed)
     count = add_pairs(graph)

@@ -8,8 +8,8 @@ import pytest
 from compiler import cases
 from compiler.graphs import Graph, platform
 from compiler.schedule.records import record_for
+from modelbuild_compiler.compile import compile_model
 from modelbuild_compiler.frontend.parameters import split_model
-from modelbuild_compiler.schedule.context import by_rule
 from modelbuild_compiler.schedule.records import TuningResult, applicable
 from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
@@ -64,7 +64,8 @@ def test_planes_are_interleaved_into_pixels(tmp_path, device):
         graph.check(graph.op("Add", x, graph.weight(planes)) if dtype == "float32" else x)
     graph.check(graph.op("Conv", graph.input(1, 3, 9, 19), graph.weight(32, 3, 3, 3), pads=[1] * 4))
     graph.verify(tmp_path, device)
-    assert sum(kernel.decide(by_rule).get("interleave", 0) for kernel in kernels_in(graph)) == 5
+    plan = compile_model(split_model(graph.model()).graph, machine_for(platform(device)), {}).code.plan
+    assert sum(("interleave", 1) in call.kernel.schedule for call in plan.run.calls) == 5
 
 
 def test_a_kernel_is_known_by_its_structure_and_travels_as_json():
