@@ -23,8 +23,8 @@ with without_torch():
     from modelbuild_compiler.compile import compile_model
 
 _ROUNDS = 16
-#: Where memory happens to lie moves a whole race by a few percent, so a set of records counts as its worst.
-_RACES = 3
+#: Where memory lies, or a busy neighbour, can move one whole race by a tenth. So the median of these counts.
+_RACES = 5
 _RATIOS = (0.9, 0.8)
 
 
@@ -58,7 +58,7 @@ def best_records(
         if isinstance(runs, Failure):
             return runs
         races.append([run.over(runs[0]) for run in runs[1:]])
-    return min(zip(choices, np.max(races, 0).tolist(), strict=True), key=lambda pair: pair[1])
+    return min(zip(choices, np.median(races, 0).tolist(), strict=True), key=lambda pair: pair[1])
 
 
 def best_records_in_place(
@@ -77,13 +77,13 @@ def best_records_in_place(
             races.append(seconds)
         return races
 
-    def worst(races: list[np.ndarray]) -> float:
-        return max(float(np.median(tuned.sum(1) / rule.sum(1))) for rule, tuned in races)
+    def ratio(races: list[np.ndarray]) -> float:
+        return float(np.median([np.median(tuned.sum(1) / rule.sum(1)) for rule, tuned in races]))
 
     if isinstance(races := timed(recorded), Failure):
         return races
     choices, changed, together = (
-        [(recorded, worst(races))],
+        [(recorded, ratio(races))],
         {e.kernel for e in recorded},
         np.concatenate(races, 1),
     )
@@ -94,5 +94,5 @@ def best_records_in_place(
         if not all(before.seconds) or after.over(before) < 1
     ]
     if 0 < len(gaining) < len(recorded) and not isinstance(races := timed(gaining), Failure):
-        choices.append((gaining, worst(races)))
+        choices.append((gaining, ratio(races)))
     return min(choices, key=lambda pair: pair[1])
