@@ -23,6 +23,7 @@ from modelbuild_compiler.codegen.writer import (
 from modelbuild_compiler.ir.formula import Formula, Term, neutral
 from modelbuild_compiler.ir.kernel import Kernel
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.ir.wrapping import WRAPPING
 from modelbuild_compiler.sizes import Extent, lower, varies
 
 #: Gives a view's offset at the current position, and its stride from lane to lane.
@@ -58,6 +59,7 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
 }
 _FLOAT32 = {name: getattr(approximations, name) for name in ("exp", "sigmoid", "erf", "tanh", "log")}
 #: TVM expands each bound integer into those bound after it, which takes time exponential in their chain.
+#: The approximations bind integers too.
 _DEEPEST_BOUND = 3
 
 
@@ -70,14 +72,17 @@ def evaluate(
     depths: list[int] = []
     for position, term in enumerate(formula):
         args = [values[arg] for arg in term.args]
+        depth = max((depths[arg] for arg in term.args), default=0)
         if term.view is not None:
             assert locate is not None
             value = _fetch(writer, term, args, *locate(term.view), lanes)
         elif term.op == "core":
             value = cores[int(term.value[0])]
         else:
+            if term.op in _FLOAT32 and depth > _DEEPEST_BOUND and lanes_of(args[0]) == 1:
+                args, depth = [writer.variable(args[0]).value], 0
             value = _apply(writer, term, args)
-        depth = max((depths[arg] for arg in term.args), default=0) + (uses[position] > 1)
+        depth += (uses[position] > 1) + 2 * (term.op in _FLOAT32)
         if depth > _DEEPEST_BOUND and term.dtype.endswith(("int32", "int64")) and lanes_of(value) == 1:
             value, depth = writer.variable(value).value, 0
         elif uses[position] > 1:
@@ -143,7 +148,22 @@ def _apply(writer: Writer, term: Term, args: list[Expr]) -> Expr:
         args = [cast(arg, "int32") for arg in args]
     lanes = max(map(lanes_of, args))
     args = [spread(arg, lanes) for arg in args]
+    if term.op.startswith(WRAPPING):
+        return _wrapped(term.op.removeprefix(WRAPPING), args)
     return libm.call(writer, term.op, *args) if term.op in libm.FUNCTIONS else OPERATIONS[term.op](*args)
+
+
+def _wrapped(op: str, args: list[Expr]) -> Expr:
+    """Twice as many bits cannot overflow. LLVM narrows the operation again, and drops the promise."""
+    dtype = element(args[0])
+    if op == "abs" and dtype.startswith("u"):
+        return args[0]
+    signed, wide = ("int32", "int64") if dtype.endswith("32") else ("int64", "int128")
+    widened = [cast(cast(arg, signed), wide) for arg in args]
+    if op in ("abs", "negative"):
+        result = cast(tirx.Sub(cast(number(0, args[0]), wide), *widened), dtype)
+        return tirx.Max(args[0], result) if op == "abs" else result
+    return cast(OPERATIONS[op](*widened), dtype)
 
 
 def _whole_magnitude(x: Expr) -> Expr:

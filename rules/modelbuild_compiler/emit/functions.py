@@ -11,6 +11,7 @@ from modelbuild_compiler.codegen.arm_bounds import with_arm_bounds
 from modelbuild_compiler.codegen.extents import with_sizes
 from modelbuild_compiler.codegen.function import write_function
 from modelbuild_compiler.ir.kernel import FallbackKernel, Kernel
+from modelbuild_compiler.ir.wrapping import wrapping
 from modelbuild_compiler.schedule.fallback import schedule_fallback
 from modelbuild_compiler.target.processor import Processor
 
@@ -45,7 +46,7 @@ def identity(kernel: Kernel | FallbackKernel) -> Hashable:
 def function_of(kernel: Kernel | FallbackKernel, processor: Processor, target: Target) -> tirx.PrimFunc:
     """It takes the buffers that the kernel reads, then those that it writes."""
     if isinstance(kernel, Kernel):
-        return write_function(kernel.anonymous(), processor)
+        return write_function(wrapping(kernel.anonymous()), processor)
     function = plain_loops(schedule_fallback(kernel.function, processor.cores), target)
     if not kernel.symbols:
         return function

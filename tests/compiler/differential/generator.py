@@ -229,8 +229,10 @@ class RandomGraph:
             largest = max(1, *(abs(a[np.isfinite(a)]).max(initial=0) for a in floats))
             size = np.where(np.isfinite(value.array), largest if rounds == ABSOLUTE else abs(value.array), 0)
             size = _NOISE[dtype.name] * size + 4 * np.finfo(dtype).tiny
-            # Each has its own magnitude, or all would cancel the inputs' noise where one does.
+            # The first goes the way of the inputs' noise, or now and then every shadow's would cancel it.
             signs = [self.random.choice([-1, 1], value.shape) for _ in "ab"]
+            strayed = [value.shadows[0] > value.array, value.shadows[0] < value.array]
+            signs[0] = np.select(strayed, [1, -1], signs[0])
             noise = [(0.5 + self.random.random(value.shape)) * sign for sign in (*signs, *np.negative(signs))]
             with np.errstate(all="ignore"):
                 moved = zip(value.shadows, noise, strict=True)

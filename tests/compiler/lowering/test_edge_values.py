@@ -3,9 +3,11 @@
 The right values are written out here, since ONNX Runtime departs from the specification on several.
 """
 
+import itertools
 import math
 
 import numpy as np
+import pytest
 from numpy import inf, nan
 from onnx import TensorProto, helper
 
@@ -180,4 +182,32 @@ def test_what_random_graphs_found(tmp_path):
         check(
             op("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=number // 2 % 2), padding
         )
+    graph.verify(tmp_path)
+
+
+@pytest.mark.parametrize("device", ["host", "sse2"])
+def test_integers_wrap_around_in_fused_arithmetic(tmp_path, device):
+    graph, wanted = Graph(), {}
+    for dtype, count in itertools.product(("int32", "int64", "uint32", "uint64"), (1, 19)):
+        limits, zero, one = np.iinfo(dtype), np.array(0, dtype), np.array(1, dtype)
+        values = np.resize(np.array([limits.max, limits.min, limits.max // 3, 7], dtype), count)
+        x = graph.given(values)
+        wanted[graph.op("Sub", zero, x)] = zero - values
+        wanted[graph.op("Sign", graph.op("Abs", x))] = np.sign(np.abs(values))
+        wanted[graph.op("Less", x, graph.op("Add", x, one))] = values < values + one
+        wanted[graph.op("Less", graph.op("Mul", x, x), x)] = values * values < values
+    for name in wanted:
+        graph.check(name)
+    graph.build(tmp_path, device)
+    for name, found in graph.run(tmp_path, device).items():
+        assert found.tolist() == wanted[name].tolist(), name
+
+
+def test_a_long_chain_of_functions_of_one_number_compiles(tmp_path):
+    """TVM's analysis of it can take time that is exponential in its length."""
+    graph = Graph()
+    x = graph.given(np.float32(0.7))
+    for operator in ["Exp", "Exp", "Exp", "Log", "Log", "Log", "Tanh", "Sigmoid", "Erf", "Softplus"] * 2:
+        x = graph.op(operator, x)
+    graph.check(x)
     graph.verify(tmp_path)
