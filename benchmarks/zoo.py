@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from modelbuild.runtime import load
 from modelbuild.runtime.api import read_manifest
 
 SAMPLE = "sample.npz"
+SIDES = ("modelbuild", "onnxruntime", "openvino")
 
 
 class Failed(Exception):
@@ -62,7 +64,7 @@ def build(model: Model, workspace: Path) -> dict[str, Any]:
 
 
 def time(model: Model, workspace: Path, seconds: float) -> dict[str, Any]:
-    options = ["--input", SAMPLE, "--no-pytorch", "--json", "--seconds", str(seconds)]
+    options = ["--input", SAMPLE, "--no-pytorch", "--profile", "--json", "--seconds", str(seconds)]
     return json.loads(modelbuild(workspace, "bench", f"//{model.package}:host", *options))
 
 
@@ -70,20 +72,32 @@ def milliseconds(value: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 1 else 3}f}"
 
 
+def over_the_faster_peer(bench: dict[str, Any]) -> float:
+    own, *peers = (bench["runtimes"].get(side) for side in SIDES)
+    return own["ratio"] / min(peer["ratio"] for peer in peers if peer)
+
+
 def table(results: dict[str, dict[str, Any]]) -> str:
-    lines = ["| model | kind | error | MB | ONNX's MB | ms | ONNX Runtime's ms | ratio |", "|---" * 8 + "|"]
+    titles = "model | kind | error | MB | ONNX's MB | ms | ONNX Runtime | OpenVINO | ratio | of the peak"
+    lines, ratios = [f"| {titles} |", "|---" * 10 + "|"], []
     for name, result in results.items():
         cells = [f"{result['error']:.0e}" if "error" in result else ""]
-        if runtimes := result.get("bench", {}).get("runtimes"):
-            sides = [runtimes[side] for side in ("modelbuild", "onnxruntime")]
-            cells += [f"{side['size_bytes'] / 1e6:.1f}" for side in sides]
-            cells += [milliseconds(side["latency_ms"]) for side in sides]
-            cells.append(f"{sides[0]['ratio']:.2f}")
+        if bench := result.get("bench"):
+            sides = [bench["runtimes"].get(side) for side in SIDES]
+            ratios.append(over_the_faster_peer(bench))
+            cells += [f"{side['size_bytes'] / 1e6:.1f}" for side in sides[:2]]
+            cells += [milliseconds(side["latency_ms"]) if side else "" for side in sides]
+            cells += [f"{ratios[-1]:.2f}", f"{bench['profile']['share_of_peak']:.0%}"]
         if "failure" in result:
             cells[0] = f"**fails** {cells[0]}".strip()
-        lines.append(f"| {' | '.join([name, MODELS[name].kind, *cells, *[''] * (6 - len(cells))])} |")
+        lines.append(f"| {' | '.join([name, MODELS[name].kind, *cells, *[''] * (8 - len(cells))])} |")
     failures = [f"- {name}: {result['failure']}" for name, result in results.items() if "failure" in result]
-    return "\n".join([*lines, "", f"{len(results) - len(failures)} of {len(results)} pass.", *failures])
+    summary = f"{len(results) - len(failures)} of {len(results)} pass."
+    if ratios:
+        summary += (
+            f" The ratios' geometric mean is {geometric_mean(ratios):.2f}, and the worst {max(ratios):.2f}."
+        )
+    return "\n".join([*lines, "", summary, *failures])
 
 
 def main() -> int:
@@ -93,7 +107,7 @@ def main() -> int:
     parser.add_argument("--no-timing", action="store_true", help="leave that for when the machine is idle")
     parser.add_argument("--redo", choices=["all", "timing"], help="also for models that have passed")
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each model")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if unknown := set(args.names) - MODELS.keys():
         parser.error(f"there is no model {min(unknown)}")
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")

@@ -113,7 +113,7 @@ class Product:
         program, processor, windows = self.lowering.program, self.lowering.processor, self.windows
         step = dot_for(data.values.dtype, weights.dtype, processor)
         space, depth = len(data.shape) - 1 - len(windows), data.shape[-1]
-        shape = (*data.shape[:space], *(window.count for window in windows), weights.shape[-1])
+        shape = (*Contraction(self.batch, windows, depth).rows_of(data.values), weights.shape[-1])
         if step.name == "fma" and upper(shape[-1]) * 4 <= step.lanes:
             vector = self._vector_axis(data.values, shape[-1], step.lanes)
             if vector is not None:

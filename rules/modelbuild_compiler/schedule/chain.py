@@ -9,11 +9,10 @@ from dataclasses import replace
 
 from modelbuild_compiler.ir import chains
 from modelbuild_compiler.ir.extents import ceil_div, divisors
-from modelbuild_compiler.ir.formula import cost
 from modelbuild_compiler.ir.kernel import Kernel, Stencil
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.schedule import contraction, stencil
-from modelbuild_compiler.schedule.context import Scheduling, by_rule, scheduled
+from modelbuild_compiler.schedule.context import Scheduling, by_rule, scheduled, work
 from modelbuild_compiler.schedule.requantizing import shortened
 from modelbuild_compiler.schedule.winograd_ways import is_direct
 from modelbuild_compiler.target.processor import Processor
@@ -22,21 +21,18 @@ from modelbuild_compiler.target.processor import Processor
 _SECOND = "then_"
 #: The rows of a product that a band has at least. A tile has at most 12.
 _FEWEST_ROWS = 24
-#: In multiply-adds: a byte that leaves the cache and comes back, one of weights that is read again, and
-#: storing a result.
-_SPILL_COST, _READING_COST, _STORING_COST = 4, 2, 8
+#: In multiply-adds: a byte that leaves the cache and comes back, and one of weights that is read again.
+_SPILL_COST, _READING_COST = 4, 2
 
 
-def link(
-    program: Program, processor: Processor, allows: Callable[[Kernel, Kernel], bool] | None = None
-) -> None:
+def link(program: Program, processor: Processor, allows: Callable[[Kernel, Kernel], bool]) -> None:
     """Makes chains wherever pieces may pay, of the pairs that it `allows`."""
 
     def suits(first: Kernel, second: Kernel) -> bool:
         is_large = _spilled_bytes(first, processor) > 0 and first.out.size >= second.out.size
         if not is_large or _weight_bytes(first, second) > processor.cache_bytes or not _bands(second):
             return False
-        return is_direct(first, processor) and (allows is None or allows(first, second))
+        return is_direct(first, processor) and allows(first, second)
 
     chains.link(program, suits)
 
@@ -79,10 +75,10 @@ def _weight_bytes(*kernels: Kernel) -> int:
 
 def _bands(reader: Kernel) -> list[int]:
     """Into how many each image, or all the rows of a product, can be cut."""
-    lines = chains.lines_of(reader).window.count
-    counts = {n << shift for n in (1, 3, 7) for shift in range(lines.bit_length())}
-    even = sorted({ceil_div(lines, ceil_div(lines, n)) for n in counts})
-    return [n for n in even if chains.lines_of(reader).band_rows(n) >= _FEWEST_ROWS]
+    lines = chains.lines_of(reader)
+    counts = {n << shift for n in (1, 3, 7) for shift in range(lines.window.count.bit_length())}
+    even = sorted({ceil_div(lines.window.count, lines.band(n)) for n in counts})
+    return [n for n in even if lines.band_rows(n) >= _FEWEST_ROWS]
 
 
 def _shares(first: Kernel, second: Kernel) -> list[int]:
@@ -112,6 +108,6 @@ def _usual_bands(first: Kernel, second: Kernel, scheduling: Scheduling) -> int:
         count = lines.images * bands
         repeated = count * lines.band_rows(bands) * first.out.shape[-1] - first.out.size
         reading = count * weight_bytes * _READING_COST * (weight_bytes > processor.cache_bytes // 2)
-        return repeated * (first.steps + cost(first.formula) + _STORING_COST) + reading
+        return repeated * work(first) // first.out.size + reading
 
     return min([0, *(n for n in _bands(second) if _fits(first, second, n, parts, processor))], key=loss)

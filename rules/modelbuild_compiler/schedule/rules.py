@@ -9,19 +9,33 @@ from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.schedule import (
     attention,
     chain,
+    contraction,
     grouped,
     pointwise,
     recurrence,
     reduction,
     screening,
     stencil,
+    strassen,
     winograd,
+    winograd_axis,
 )
 from modelbuild_compiler.schedule.context import LATEST, Chooser, Revision, Scheduling, by_rule, processor_for
 from modelbuild_compiler.schedule.requantizing import shortened
 from modelbuild_compiler.schedule.tying import look_up_in_copies
-from modelbuild_compiler.schedule.winograd_ways import without_room
+from modelbuild_compiler.schedule.winograd_ways import ONE_AXIS, choose_way, without_room
 from modelbuild_compiler.target.processor import Processor
+
+
+def _by_algorithm(kernel: Kernel, scheduling: Scheduling) -> Kernel:
+    way = choose_way(kernel, scheduling)
+    if way > ONE_AXIS:
+        return winograd_axis.schedule(kernel, scheduling, way - ONE_AXIS)
+    if way:
+        return winograd.schedule(kernel, scheduling, way)
+    algorithm = strassen.schedule if strassen.is_chosen(kernel, scheduling) else contraction.schedule
+    return algorithm(kernel, scheduling)
+
 
 _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
     cores.Pointwise: pointwise.schedule_copy,
@@ -35,7 +49,7 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
     cores.Sorting: pointwise.schedule_rows,
     cores.Suppression: pointwise.schedule_rows,
     cores.Recurrence: recurrence.schedule,
-    cores.Contraction: winograd.schedule,
+    cores.Contraction: _by_algorithm,
     cores.GroupedProduct: grouped.schedule,
     cores.Attention: attention.schedule,
     cores.WinogradInput: pointwise.schedule,

@@ -21,18 +21,19 @@ from modelbuild_compiler.ir.kernel import (
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import plain
-from modelbuild_compiler.schedule import contraction, parted
+from modelbuild_compiler.schedule import parted
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
 
 #: With fewer, the additions and the larger weights cost more than a product saves.
 _FEWEST_ROWS, _FEWEST_CHANNELS = 48, 192
 
 
+def is_chosen(kernel: Kernel, scheduling: Scheduling) -> bool:
+    return bool(scheduling.choose("strassen", (0, int(_suits(kernel, scheduling.processor.lanes))), 0))
+
+
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
-    """Schedules a contraction, by way of Strassen's sums if that is chosen."""
     program, lanes = scheduling.program, scheduling.processor.lanes
-    if not scheduling.choose("strassen", (0, 1) if _suits(kernel, lanes) else (), 0):
-        return contraction.schedule(kernel, scheduling)
     data, weights = kernel.inputs
     count, half = len(strassen.DATA), weights.shape[0] // 2
     summed, by_depth, by_column = _summed(program, weights)

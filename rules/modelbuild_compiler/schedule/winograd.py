@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import log, prod
 
-import numpy as np
-
 from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.kernel import (
     Contraction,
@@ -27,15 +25,13 @@ from modelbuild_compiler.ir.kernel import (
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import SUMS, band_product, matrices, plain, planes
-from modelbuild_compiler.schedule import contraction, strassen, winograd_axis
+from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
 from modelbuild_compiler.schedule.winograd_ways import (
     EACH_CALL,
     IN_REGISTERS,
     IN_REGISTERS_ROWS,
     IN_SLICES,
-    ONE_AXIS,
-    choose_way,
     vectors_in_slices,
 )
 from modelbuild_compiler.sizes import typical
@@ -46,14 +42,9 @@ from modelbuild_compiler.target.processor import Processor
 _MOST_ROWS, _SLICE_BYTES = 8, 24 << 10
 
 
-def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
-    """Schedules a contraction, by way of Winograd's transforms if that is chosen."""
+def schedule(kernel: Kernel, scheduling: Scheduling, way: int) -> Kernel:
     assert isinstance(kernel.core, Contraction)
-    way = choose_way(kernel, scheduling)
-    if not (tile := way % EACH_CALL):
-        return strassen.schedule(kernel, scheduling)
-    if way > ONE_AXIS:
-        return winograd_axis.schedule(kernel, scheduling, tile)
+    tile = way % EACH_CALL
     program, processor, (data, weights, *padding) = scheduling.program, scheduling.processor, kernel.inputs
     images, height, width, columns = kernel.out.shape
     depth, grid = data.shape[-1], (images, ceil_div(height, tile), ceil_div(width, tile))
@@ -169,10 +160,8 @@ def _best_band(kernel: Kernel, tile: int, count: int, bands: Sequence[int], proc
 
 
 def _transform_weights(program: Program, weights: View, tile: int) -> View:
-    matrix = program.constant(np.array(matrices(tile)[1], "float32"))
     weights = program.dense(weights)
     for axis in (0, 1):
-        taps = [weights.slice(axis, n, 1) for n in range(3)]
-        factors = [matrix.slice(1, n, 1).splice(1, 2, [1] * (3 - axis)) for n in range(3)]
-        weights = program.compute(lambda a, b, c, x, y, z: a * x + b * y + c * z, *taps, *factors)
+        taps = [weights.slice(axis, n, 1).splice(axis, axis + 1) for n in range(3)]
+        weights = program.weighed_sums(matrices(tile)[1], taps).move(0, axis)
     return weights

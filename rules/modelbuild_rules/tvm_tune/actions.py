@@ -236,7 +236,8 @@ def _obsolete(
         for kernel, entry in zip(kernels, entries, strict=True)
         if entry.record and not still_generates(kernel, entry.record.decisions, entry.record.code)
     ]
-    chained = (k for k in kernels if isinstance(k, TunableKernel) and k.id in {e.kernel for e in new})
+    added = {entry.kernel for entry in new}
+    chained = (k for k in kernels if isinstance(k, TunableKernel) and k.id in added)
     fused = {member.id for kernel in chained for member in kernel.members}
     earlier = predecessors(tuner.store.everything(), tuner.hardware, entries, new, fused) if new else []
     for warning in obsolete_warnings([*earlier, *((entry.name, IN_THE_WAY) for entry in held)]):
