@@ -1,8 +1,10 @@
 """The multiply-accumulate step of a product, as TIR."""
 
+from dataclasses import replace
+
 from tvm import tirx
 
-from modelbuild_compiler.codegen.writer import Expr, cast, spread, vector
+from modelbuild_compiler.codegen.writer import Expr, cast, element, number, spread, vector
 from modelbuild_compiler.target.dot import Dot
 
 
@@ -22,6 +24,13 @@ def multiply_add(step: Dot, total: Expr, data: Expr, weights: Expr) -> Expr:
     if step.intrinsic is None:
         return cast(data, step.result) * cast(weights, step.result) + total
     dtype = vector(*step.partial)
-    if not step.accumulates:
-        return tirx.call_llvm_pure_intrin(dtype, step.intrinsic, data, weights) + total
-    return tirx.call_llvm_pure_intrin(dtype, step.intrinsic, total, data, weights)
+    if step.accumulates:
+        return tirx.call_llvm_pure_intrin(dtype, step.intrinsic, total, data, weights)
+    products = tirx.call_llvm_pure_intrin(dtype, step.intrinsic, data, weights)
+    return (products if element(products) == element(total) else in_32_bits(step, products)) + total
+
+
+def in_32_bits(step: Dot, sums: Expr) -> Expr:
+    """Adds neighbours among the sums of `pmaddubsw`."""
+    intrinsic = replace(step, name="pmaddwd").intrinsic
+    return tirx.call_llvm_pure_intrin(vector("int32", step.lanes), intrinsic, sums, number(1, sums))

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from modelbuild_compiler.codegen.arithmetic import finish, identity
 from modelbuild_compiler.codegen.by_element import element
-from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
+from modelbuild_compiler.codegen.dot import broadcast, in_32_bits, multiply_add, widen
 from modelbuild_compiler.codegen.writer import (
     Expr,
     Variable,
@@ -137,11 +137,7 @@ def _part(pairs: Expr, half: int) -> Expr:
 
 
 def _widened(step: Dot, total: Variable) -> Expr:
-    if step.name != "pmaddubsw":
-        return total.value
-    pairs = Dot("pmaddwd", "int16", "int32", step.lanes, 2, 0)
-    ones = number(1, total.value)
-    return tirx.call_llvm_pure_intrin(vector("int32", step.lanes), pairs.intrinsic, total.value, ones)
+    return in_32_bits(step, total.value) if step.name == "pmaddubsw" else total.value
 
 
 def _store(

@@ -20,6 +20,7 @@ from modelbuild_compiler.codegen.writer import (
     Expr,
     Variable,
     Writer,
+    cast,
     coordinates,
     dot,
     every,
@@ -28,6 +29,7 @@ from modelbuild_compiler.codegen.writer import (
     lanes_of,
     least,
     spread,
+    vector,
     within,
 )
 from modelbuild_compiler.ir.extents import ceil_div
@@ -78,13 +80,14 @@ class Tile:
         if step.by_element:
             return self._accumulate_by_element(share)
         totals, origin, depth = self._zeros(), self._origin(), self.core.depth // step.group
-        with self._taps() as (tap, sources), writer.loop(depth // unroll) as outer:
-            for inner in range(unroll):
-                k = outer * unroll + inner
-                position = writer.let(tap * depth + k)
-                if share is not None:
-                    self._prefetch(origin, self._panel_size, position, share)
-                self._add_step(totals, sources, k, origin + position * self._pitch)
+        for mask, steps in self._passes(unroll):
+            with self._taps() as (tap, sources), writer.loop(depth // steps) as outer:
+                for inner in range(steps):
+                    k = outer * steps + inner
+                    position = writer.let(tap * depth + k)
+                    if share is not None and mask is None:
+                        self._prefetch(origin, self._panel_size, position, share)
+                    self._add_step(totals, sources, k, origin + position * self._pitch, mask)
         values = [[total.value for total in sums] for sums in totals]
         return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
 
@@ -101,12 +104,13 @@ class Tile:
         *taps, own = map(writer.let, coordinates(part, [*kernels, slices]))
         sources = [self._source(*self._corner(self._row(row)), taps) for row in range(self.rows)]
         origin = writer.let(self._origin() + part * (depth * self._pitch))
-        with writer.loop(depth // unroll) as outer:
-            for inner in range(unroll):
-                k = writer.let(outer * unroll + inner)
-                if share is not None:
-                    self._prefetch(origin, depth * self._pitch, k, share)
-                self._add_step(totals, sources, own * depth + k, origin + k * self._pitch)
+        for mask, steps in self._passes(unroll):
+            with writer.loop(depth // steps) as outer:
+                for inner in range(steps):
+                    k = writer.let(outer * steps + inner)
+                    if share is not None and mask is None:
+                        self._prefetch(origin, depth * self._pitch, k, share)
+                    self._add_step(totals, sources, own * depth + k, origin + k * self._pitch, mask)
         for offset, total in cells.items():
             writer.store(held, place + offset, total.value, step.lanes)
 
@@ -124,7 +128,25 @@ class Tile:
         vectors = ceil_div(self.columns, self.step.lanes)
         return [[self.writer.variable(zero) for _ in range(vectors)] for _ in range(self.rows)]
 
-    def _add_step(self, totals: list[list[Variable]], sources: list[Source], k: Expr, start: Expr) -> None:
+    def _passes(self, unroll: int) -> Iterator[tuple[Expr | None, int]]:
+        """The loops over the sum, each as a mask for its weights and the steps of one turn.
+
+        Where the last input says that a pair of products could saturate, each half has a pass of its own.
+        """
+        if self.step.name != "pmaddubsw":
+            yield None, unroll
+            return
+        writer, lanes = self.writer, self.step.lanes
+        excess = writer.let(writer.load(self.kernel.inputs[-1].buffer, 0))
+        with writer.when(excess <= 0):
+            yield None, unroll
+        with writer.when(excess > 0), writer.loop(2) as half:
+            words = spread(tirx.const(0x00FF00FF, "int32") << cast(8 * half, "int32"), lanes)
+            yield writer.let(tirx.reinterpret(vector("int8", 4 * lanes), words)), 1
+
+    def _add_step(
+        self, totals: list[list[Variable]], sources: list[Source], k: Expr, start: Expr, mask: Expr | None
+    ) -> None:
         """Multiplies step `k` of each row by the weights at `start`."""
         writer, step, (data, packed, *_) = self.writer, self.step, self.kernel.inputs
         start, chunk = writer.let(start), step.lanes * step.group
@@ -134,6 +156,7 @@ class Tile:
             writer.let(widen(step, writer.load(packed.buffer, start + n * chunk, chunk)))
             for n in range(len(totals[0]))
         ]
+        weights = weights if mask is None else [writer.let(each & mask) for each in weights]
         for (source, offset), sums in zip(sources, totals, strict=True):
             group = writer.load(source, offset + k * (step.group * data.strides[-1]), step.group)
             value = writer.let(broadcast(step, group))

@@ -27,6 +27,7 @@ from modelbuild_compiler.errors import (
     UnsupportedOperators,
 )
 from modelbuild_compiler.frontend import control
+from modelbuild_compiler.frontend.bounded import BOUNDED_PAIRS
 from modelbuild_compiler.frontend.definitions import definition
 from modelbuild_compiler.frontend.extents import settled
 from modelbuild_compiler.frontend.folding import fold
@@ -152,6 +153,7 @@ def _import(
     notes = {
         "num_input": len(inputs),
         HALF_WEIGHTS: [n for n, name in enumerate(variables) if name in halves],
+        BOUNDED_PAIRS: any(entry.key == BOUNDED_PAIRS for entry in model.graph.metadata_props),
     }
     with builder.function("main", list(variables.values()), notes):
         with builder.dataflow(), warnings.catch_warnings(action="ignore"):

@@ -14,6 +14,7 @@ from onnx import TensorProto, external_data_helper, helper, numpy_helper
 
 from modelbuild_compiler.errors import CompileError
 from modelbuild_compiler.feedback import KEY
+from modelbuild_compiler.frontend.bounded import BOUNDED_PAIRS, has_bounded_pairs
 from modelbuild_compiler.frontend.grouped import with_packed_groups
 from modelbuild_compiler.frontend.narrow import widen_stored
 
@@ -95,6 +96,8 @@ def split_model(source: Path | onnx.ModelProto) -> SplitModel:
                 data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
                 data_location=TensorProto.EXTERNAL,
             )
+    if has_bounded_pairs(all_nodes(graph), stored):
+        graph.metadata_props.add(key=BOUNDED_PAIRS)
     widen_stored(structure, values)
     return SplitModel(structure, values)
 

@@ -11,6 +11,7 @@ from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel, Window
 from modelbuild_compiler.ir.view import Buffer, View
+from modelbuild_compiler.sizes import lower
 from modelbuild_compiler.target.processor import CACHE_LINE
 
 #: Where the polynomials are evaluated, beside infinity. These lose fewer digits than 0, ±1, ±2.
@@ -19,8 +20,16 @@ POINTS = {2: ("0", "1", "-1"), 4: ("0", "3/4", "-3/4", "3/2", "-3/2")}
 AXIS_POINTS = 6
 #: The type of the products, by that of the data.
 SUMS = {"float32": "float32", "int16": "int32"}
+#: With fewer channels, the transforms cost more than the products save.
+_FEWEST_CHANNELS = 16
 
 Matrix = list[list[float]]
+
+
+def has_tiles(windows: Sequence[Window], weights: View) -> bool:
+    """Whether a convolution can be transformed along both axes."""
+    is_square = [(w.kernel, w.stride, w.dilation) for w in windows] == [(3, 1, 1)] * 2
+    return is_square and min(map(lower, weights.shape[-2:])) >= _FEWEST_CHANNELS
 
 
 def points_of(tile: int) -> list[float]:

@@ -19,6 +19,8 @@ class Lowering:
 
     program: Program
     processor: Processor
+    #: Whether the sums of neighbouring int8 weights are likely to be small.
+    bounded_pairs: bool = False
     encodings: dict[View, Encoded] = field(default_factory=dict)
     before_reshape: dict[View, View] = field(default_factory=dict)
     before_zero_padding: dict[View, tuple[View, list[tuple[int, int]]]] = field(default_factory=dict)

@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import IRModule, ir, relax, tirx
 
 from modelbuild_compiler.errors import UnsupportedNode, UnsupportedOperators
+from modelbuild_compiler.frontend.bounded import BOUNDED_PAIRS
 from modelbuild_compiler.frontend.extents import extent_of
 from modelbuild_compiler.frontend.halves import HALF_WEIGHTS
 from modelbuild_compiler.frontend.interface import NOTHING_CARRIED, Carried
@@ -47,7 +48,7 @@ def lower(
         module
     )
     main, program = module["main"], Program()
-    lowering = Lowering(program, processor)
+    lowering = Lowering(program, processor, bool(main.attrs[BOUNDED_PAIRS]))
     values: dict[ir.Var, Any] = {}
     for position, given in enumerate(main.params):
         static = position >= int(main.attrs["num_input"])

@@ -11,9 +11,10 @@ from math import prod
 import numpy as np
 
 from modelbuild_compiler.ir import formula
-from modelbuild_compiler.ir.kernel import Contraction, Window
+from modelbuild_compiler.ir.kernel import Contraction, Window, symbols_in
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.ir.winograd import has_tiles
 from modelbuild_compiler.lowering import attention, grouped
 from modelbuild_compiler.lowering.context import Call, Lowering, lowers
 from modelbuild_compiler.lowering.encoded import Encoded
@@ -82,7 +83,7 @@ class Product:
 
     def _integer(self, data: Encoded, weights: Encoded) -> View:
         program, rank = self.lowering.program, len(data.shape)
-        data = data.stored_as(program, integer_dot(self.lowering.processor).data)
+        data = data.stored_as(program, self._integer_type(weights.values))
         weights = weights.stored_as(program, "int8")
         summed = range(self.batch, len(weights.shape) - 1)
         result, zero = self._sums(data, weights.values), data.zero.distinct()
@@ -103,6 +104,15 @@ class Product:
             lambda x, w: x * w, data.scale.distinct(), self._by_column(weights.scale, rank)
         )
         return program.compute(lambda total, factor: total.cast(data.dtype) * factor, result, scale)
+
+    def _integer_type(self, weights: View) -> str:
+        """Of the data. Winograd's algorithm saves more than bytes do, and needs 16 bits."""
+        lowering = self.lowering
+        is_bounded = lowering.bounded_pairs and weights.buffer.static and weights.dtype == "int8"
+        is_tiled = not self.batch and has_tiles(self.windows, weights)
+        if is_bounded and lowering.processor.sums_byte_pairs and not (is_tiled or symbols_in([weights])):
+            return "uint8"
+        return integer_dot(lowering.processor).data
 
     def _by_column(self, view: View, rank: int) -> View:
         """What is uniform over the taps and K of the weights, shaped to broadcast against the result."""

@@ -5,9 +5,11 @@ from functools import partial
 from math import gcd, prod
 from typing import NamedTuple
 
+from modelbuild_compiler.frontend.bounded import MOST_OF_A_PAIR
+from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.formula import cost
-from modelbuild_compiler.ir.kernel import Contraction, Kernel
+from modelbuild_compiler.ir.kernel import Contraction, Kernel, Reduction
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
@@ -114,7 +116,8 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     parallel = scheduling.parallel(kernel)
 
     packed = _pack(scheduling.program, weights, vectors * step.lanes, step.group, kernel.core.batch)
-    kernel = replace(kernel, inputs=(data, packed, *padding))
+    checks = [_excess_of_pairs(scheduling.program, packed)] if step.name == "pmaddubsw" else []
+    kernel = replace(kernel, inputs=(data, packed, *padding, *checks))
     return scheduled(
         kernel,
         reduction_lanes=reduction_lanes,
@@ -189,6 +192,15 @@ def _reduction_lanes(kernel: Kernel, scheduling: Scheduling) -> int:
     return scheduling.choose(
         "reduction_lanes", (0, lanes) if along < 2 * across else (), lanes if along < across else 0
     )
+
+
+def _excess_of_pairs(program: Program, packed: View) -> View:
+    """By how much the largest sum of two weights that one instruction adds is too large for it."""
+    pairs = View.dense(packed.buffer, (packed.buffer.size // 2, 2))
+    first, second = (formula.core("int8", n).cast("int32") for n in range(2))
+    largest = Reduction("maximum", (first + second).apply("abs").formula())
+    excess = (formula.core("int32") - MOST_OF_A_PAIR).formula()
+    return program.run(largest, [pairs.slice(1, n, 1) for n in range(2)], excess, ())
 
 
 def _pack(program: Program, weights: View, width: int, group: int, batch: int) -> View:

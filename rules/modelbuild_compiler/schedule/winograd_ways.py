@@ -13,15 +13,13 @@ from modelbuild_compiler.ir.kernel import (
     symbols_in,
 )
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.winograd import AXIS_POINTS, POINTS, groups_of
+from modelbuild_compiler.ir.winograd import AXIS_POINTS, POINTS, groups_of, has_tiles
 from modelbuild_compiler.schedule import winograd_axis
 from modelbuild_compiler.schedule.context import LATEST, Revision, Scheduling
 from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.dot import integer_dot
 from modelbuild_compiler.target.processor import Processor
 
-#: With fewer channels, the transforms cost more than the products save.
-_FEWEST_CHANNELS = 16
 #: With fewer tiles, each transformed weight is used too seldom to repay reading it, and storing it.
 _FEWEST_TILES = 32
 #: What transforming one element costs, in multiply-adds.
@@ -97,8 +95,7 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
     data, weights, *_ = kernel.inputs
     if not weights.buffer.static or symbols_in([weights]) or kernel.out.buffer.static:
         return []
-    is_square = [(w.kernel, w.stride, w.dilation) for w in kernel.core.windows] == [(3, 1, 1)] * 2
-    if not is_square or min(weights.shape[-2:]) < _FEWEST_CHANNELS:
+    if not has_tiles(kernel.core.windows, weights):
         return [ONE_AXIS + tile for tile in winograd_axis.tiles_for(kernel, processor)]
     is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_FOR_FEW_TILES
 

@@ -1,6 +1,7 @@
 """The multiply-accumulate step of a product, for floats and for each processor's 8-bit instructions.
 
-Every integer step is exact. `pmaddubsw` saturates on two full bytes, so it serves only weights of 4 bits.
+Every integer step is exact. `pmaddubsw` saturates on two full bytes, so it serves weights of 4 bits, and those
+whose neighbours a quantizer has bounded.
 """
 
 from dataclasses import dataclass, replace
@@ -127,6 +128,9 @@ def dot_for(data: str, weights: str, processor: Processor, reduction_lanes: int 
     """With `reduction_lanes`, vectors of floats lie along K, and each serves one column."""
     if reduction_lanes:
         return Dot("reduction_fma", data, data, 1, reduction_lanes, processor.registers)
+    if (data, weights) == ("uint8", "int8") and processor.sums_byte_pairs:
+        # One register holds the ones with which pairs are added to pairs, and one their sums.
+        return Dot("pmaddubsw", data, "int32", processor.lanes, 4, processor.registers - 2)
     if weights == "int8" and "float" not in data:
         return integer_dot(processor)
     name, result = ("half_fma", "float32") if data == "float16" else ("fma", data)

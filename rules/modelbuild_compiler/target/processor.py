@@ -29,6 +29,8 @@ class Processor:
     multiplies_halves: bool = False
     #: Whether a multiplication can take an operand from one element of a register.
     by_element: bool = False
+    #: Whether its fastest products of bytes are added in pairs in 16 bits, where they may saturate.
+    sums_byte_pairs: bool = False
 
     @property
     def lanes(self) -> int:
@@ -49,7 +51,9 @@ PORTABLE = Processor(16, 16, 1, "smlal", 192 << 10)
 def processor_of(machine: Machine) -> Processor:
     features = enabled_features(machine)
     halves = machine.triple.startswith("aarch64") or "f16c" in features
-    return replace(_by_instructions(machine, features), converts_halves=halves)
+    processor = _by_instructions(machine, features)
+    pairs = processor.integer_dot == "pmaddwd" and "avx2" in features
+    return replace(processor, converts_halves=halves, sums_byte_pairs=pairs)
 
 
 def _by_instructions(machine: Machine, features: Collection[str]) -> Processor:
