@@ -22,7 +22,6 @@ from modelbuild_compiler.gpu.halves import rounded
 from modelbuild_compiler.gpu.library import compile_library
 from modelbuild_compiler.ir.kernel import FallbackKernel
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.lowering.module import lower
 from modelbuild_compiler.schedule.context import work
 from modelbuild_compiler.schedule.fallback import iterations
 from modelbuild_compiler.schedule.records import TuningResults, applicable
@@ -30,7 +29,7 @@ from modelbuild_compiler.schedule.rules import schedule_program
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
-from modelbuild_compiler.tunable import kernels_of, link_chains
+from modelbuild_compiler.tunable import kernels_of, lower_as_tuned
 
 #: An operator with no rule matters if it may take this share of the time, and this many iterations.
 _SLOW_SHARE = 0.2
@@ -106,11 +105,10 @@ def _compile_cpu(
     symbol: str,
 ) -> tuple[LibraryCode, int, int, list[str]]:
     processor = processor_of(machine)
-    program = lower(model.module, processor, carried, model.nodes)
-    apart = link_chains(program, machine, schedules)
+    program, dated = lower_as_tuned(model, machine, carried, schedules)
     kernels = kernels_of(program, machine)
     fallback = [k for k in program.kernels if isinstance(k, FallbackKernel) and not k.writes[0].static]
-    recorded, warnings = applicable(kernels, schedules, apart)
+    recorded, warnings = applicable(kernels, schedules, dated)
     choosers = {k.kernel: k.chooser(recorded[k.id]) for k in kernels if k.id in recorded}
     warnings += _slow_operators(fallback, sum(k.calls * work(k.kernel) for k in kernels) // processor.lanes)
 

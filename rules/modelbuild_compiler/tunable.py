@@ -15,8 +15,9 @@ from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.emit.library import LibraryCode
 from modelbuild_compiler.emit.plan import Plan
 from modelbuild_compiler.emit.tables import Declarations
-from modelbuild_compiler.frontend.importer import import_model
-from modelbuild_compiler.frontend.interface import TensorSpec
+from modelbuild_compiler.frontend.bounded import BOUNDED_PAIRS
+from modelbuild_compiler.frontend.importer import ImportedModel, import_model
+from modelbuild_compiler.frontend.interface import Carried, TensorSpec
 from modelbuild_compiler.ir import chains
 from modelbuild_compiler.ir.identity import from_json, kernel_id, kind_of, to_json
 from modelbuild_compiler.ir.kernel import Chain, Contraction, FallbackKernel, Kernel
@@ -182,7 +183,29 @@ def kernels_of(program: Program, machine: Machine) -> list[TunableKernel]:
     ]
 
 
-def link_chains(program: Program, machine: Machine, results: TuningResults) -> set[str]:
+def lower_as_tuned(
+    model: ImportedModel, machine: Machine, carried: Carried, results: TuningResults
+) -> tuple[Program, set[str]]:
+    """Also gives the ids of the kernels that today's rule would not have, and that stay for their records."""
+
+    def lowered(processor: Processor) -> tuple[Program, set[str]]:
+        program = lower(model.module, processor, carried, model.nodes)
+        return program, _link_chains(program, machine, results)
+
+    processor = processor_of(machine)
+    program, apart = lowered(processor)
+    if not (results and processor.sums_byte_pairs and model.module["main"].attrs[BOUNDED_PAIRS]):
+        return program, apart
+    # The records may be of the same products, on data that is widened to 16 bits.
+    ids = {kernel.id for kernel in kernels_of(program, machine)}
+    widened, also_apart = lowered(replace(processor, sums_byte_pairs=False))
+    others = kernels_of(widened, machine)
+    dated = applicable(others, results)[0].keys() - ids
+    is_tuned_anew = not results.keys().isdisjoint(ids - {kernel.id for kernel in others})
+    return (widened, also_apart | dated) if dated and not is_tuned_anew else (program, apart)
+
+
+def _link_chains(program: Program, machine: Machine, results: TuningResults) -> set[str]:
     """Gives the ids of the kernels that it leaves out, since they have records of their own that apply."""
     apart: set[str] = set()
 
@@ -217,5 +240,5 @@ def tunable_kernels(graph: onnx.ModelProto, machine: Machine, dims: Dims) -> lis
 
         return gpu_kernels(module, machine)
     program = lower(module, processor_of(machine))
-    link_chains(program, machine, {})
+    _link_chains(program, machine, {})
     return kernels_of(program, machine)

@@ -17,7 +17,7 @@ from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
 from modelbuild_compiler.codegen.writer import Writer
 from modelbuild_compiler.emit.folding import callable_here
 from modelbuild_compiler.ir.view import Buffer
-from modelbuild_compiler.target.dot import Dot, dot_for, integer_dot
+from modelbuild_compiler.target.dot import Dot, dot_for
 from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
@@ -43,7 +43,7 @@ class Peaks:
     def multiplier(self, is_integer: bool) -> Gauge:
         """Of multiply-adds, by a tile of registers whose operands are in the nearest cache."""
         processor = self._processor
-        step = integer_dot(processor) if is_integer else dot_for("float32", "float32", processor)
+        step = dot_for(*(("uint8", "int8") if is_integer else ("float32", "float32")), processor)
         vectors = max(2, step.registers // 8)
         rows = (step.registers - vectors - 1) // vectors
         buffers = [

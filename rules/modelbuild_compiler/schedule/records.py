@@ -60,12 +60,12 @@ def is_complete(kernel: Tunable, decisions: Mapping[str, int]) -> bool:
 
 
 def applicable(
-    kernels: Sequence[Tunable], results: TuningResults, apart: Collection[str] = ()
+    kernels: Sequence[Tunable], results: TuningResults, kept: Collection[str] = ()
 ) -> tuple[dict[str, Mapping[str, int]], list[str]]:
     """The decisions of the records that apply, by kernel id, and a warning if some do not.
 
-    Nothing is said of a record whose kernel has since been tuned under today's rule. That rule would fuse the
-    kernels that are `apart`.
+    Nothing is said of a record whose kernel has since been tuned under today's rule. That rule would not have
+    the kernels that are `kept`.
     """
     known = {kernel.id: kernel for kernel in kernels}
     chosen, obsolete, dated = {}, [], 0
@@ -77,7 +77,7 @@ def applicable(
             continue
         if kernel and current and still_generates(kernel, current.decisions or {}, current.code):
             chosen[identifier] = current.decisions or {}
-            dated += identifier in apart
+            dated += identifier in kept
         elif kernel and (earlier := _under_earlier_rule(kernel, found)) is not None:
             chosen[identifier], dated = earlier, dated + 1
         elif current:
