@@ -1,7 +1,7 @@
 """The multiply-accumulate step of a product, for floats and for each processor's 8-bit instructions.
 
-Every integer step is exact. `pmaddubsw` saturates on two full bytes, so it serves weights of 4 bits, and those
-whose neighbours a quantizer has bounded.
+Every integer step is exact. `pmaddubsw` saturates on two full bytes, so it serves weights of 4 bits, and
+those whose neighbours a quantizer has bounded.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""AVX2 adds two products of bytes in 16 bits. That is used where the weights allow it, and never saturates."""
+"""AVX2 adds two products of bytes in 16 bits. Libraries use that where it suits, and never saturate."""
 
 import re
 
