@@ -12,7 +12,7 @@ from modelbuild_compiler.codegen.writer import Expr, Writer, at_least, every, in
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import Buffer
-from modelbuild_compiler.schedule.contraction import NEAR_IF_ALONE, cached_blocks, low_rows
+from modelbuild_compiler.schedule.contraction import NEAR_IF_ALONE, cached_blocks, cached_tiles, low_rows
 from modelbuild_compiler.sizes import Extent, larger, typical, varies
 from modelbuild_compiler.target.dot import dot_for, integer_dot
 from modelbuild_compiler.target.processor import Processor
@@ -49,8 +49,10 @@ def write(
     tiles, span = ceil_div(height, rows), vectors * step.lanes
     panels = ceil_div(region.columns, span) if region else packed.shape[batch]
     top, left = (region.row, region.column // span) if region else (0, 0)
+    most = cached_tiles(kernel, processor, rows) if slices and varies(height) else 0
     if varies(height) and packed.shape[batch] != 1:
-        blocks = ceil_div(larger(1, cached_blocks(kernel, processor)), blocks) * blocks
+        cached = ceil_div(tiles, most) if slices else cached_blocks(kernel, processor)
+        blocks = ceil_div(larger(1, cached), blocks) * blocks
     usual = max(1, ceil_div(typical(tiles), typical(blocks)))
     block = parts_of(writer, tiles, blocks)
     extents = [prod(kernel.out.shape[:batch]), parts_of(writer, tiles, block), panels, block]
@@ -60,14 +62,16 @@ def write(
         # All of a block's tiles meet one slice of a panel before any meets the next.
         with writer.tasks(extents[:3], parallel) as (matrix, outer, panel):
             panel = left + panel
-            writer.borrow(held := Buffer(_HELD, block * rows * span, step.result, False))
+            writer.borrow(held := Buffer(_HELD, (most or block) * rows * span, step.result, False))
             passes = slices * prod(window.kernel for window in kernel.core.windows)
-            count = least(tiles - outer * block, block) if tiles % block else block
+            count = least(index(tiles) - outer * block, block) if most or tiles % block else block
             for columns in panel_columns(writer, panel, width, span):
                 with writer.loops([passes, count]) as (part, inner):
-                    first = writer.let(least((outer * block + inner) * rows, height - rows))
-                    tile = tile_at(matrix, top + first, rows, None, panel, columns)
-                    share = Share(inner, block, block, False) if prefetch else None
+                    # Where the height varies, the last tile repeats the last row.
+                    first = (outer * block + inner) * rows
+                    first, last = (first, height - 1) if most else (least(first, height - rows), None)
+                    tile = tile_at(matrix, top + writer.let(first), rows, last, panel, columns)
+                    share = Share(inner, block, usual, False) if prefetch else None
                     tile.add_slice(part, slices, unroll, share, held, inner * rows * span)
                     with writer.when(part >= passes - 1):
                         tile.store_held(held, inner * rows * span, panel * span, step.lanes)

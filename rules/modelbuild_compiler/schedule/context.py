@@ -41,6 +41,7 @@ class Revision(IntEnum):
     BY_ELEMENT = 2
     CACHES = 3
     FEWER_PRODUCTS = 4
+    RANGED_SLICES = 5
 
 
 LATEST = max(Revision)

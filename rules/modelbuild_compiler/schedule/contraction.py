@@ -9,7 +9,7 @@ from modelbuild_compiler.frontend.bounded import MOST_OF_A_PAIR
 from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.formula import cost
-from modelbuild_compiler.ir.kernel import Contraction, Kernel, Reduction
+from modelbuild_compiler.ir.kernel import Contraction, Kernel, Reduction, symbols_in
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
@@ -43,6 +43,8 @@ class _Slicing(NamedTuple):
 
 #: For the first cache, and for the second. Only with AVX2's floats has the first been found to pay.
 _NEAR_SLICES, _FAR_SLICES = _Slicing(24 << 10, 20 << 10), _Slicing(64 << 10, 96 << 10)
+#: Where the height varies, each slice of a tile takes longer to begin.
+_RANGED_SLICES_BYTES = 32 << 10
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
@@ -58,12 +60,17 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     needed = ceil_div(max(1, typical(kernel.out.shape[-1])), step.lanes)
     vector_bytes = steps * step.lanes * weights.itemsize
 
-    is_fixed = weights.buffer.static and not (kernel.symbols or kernel.core.batch or reduction_lanes)
-    can_slice = is_fixed and not step.by_element and height > _MOST_ROWS
-    is_avx2 = (step.name, step.data, step.lanes) == ("fma", "float32", 8)
+    is_stored = weights.buffer.static and not (symbols_in([weights]) or kernel.core.batch or reduction_lanes)
+    # Most calls of a generator have one row.
+    is_like_fixed = not kernel.symbols or (
+        scheduling.revision >= Revision.RANGED_SLICES and not scheduling.program.generates
+    )
+    can_slice = is_stored and not step.by_element and height > _MOST_ROWS
+    is_avx2 = is_avx2_float(step)
     slicing = _NEAR_SLICES if is_avx2 else _FAR_SLICES
-    is_deep = can_slice and vector_bytes >= slicing.from_bytes and needed >= 4 * processor.cores
-    sliced = is_deep and scheduling.revision >= Revision.CACHES
+    from_bytes = max(slicing.from_bytes, _RANGED_SLICES_BYTES * bool(kernel.symbols))
+    is_deep = can_slice and vector_bytes >= from_bytes and needed >= 4 * processor.cores
+    sliced = is_deep and is_like_fixed and scheduling.revision >= Revision.CACHES
 
     def row_options(vectors: int) -> range:
         most = min(height, _MOST_ROWS, step.most_rows(vectors))
@@ -101,12 +108,12 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         prefetch = NEAR_IF_ALONE
     depth = kernel.core.depth // step.group // max(1, slices)
     turns = [1] if step.by_element else divisors(depth, 4)
-    unrolls = is_avx2 and not kernel.symbols and depth >= _MANY_STEPS
+    unrolls = is_avx2 and is_like_fixed and not varies(depth) and depth >= _MANY_STEPS
     unroll = scheduling.choose(
         "unroll", turns, scheduling.revised(Revision.CACHES, turns[-1] if unrolls else 1, 1)
     )
     # Whether this helps or hurts depends on the processor's own prefetching, so only tuning asks for it.
-    streams = is_fixed and not step.by_element and panel_bytes > _FIRST_CACHE_BYTES
+    streams = is_stored and not (kernel.symbols or step.by_element) and panel_bytes > _FIRST_CACHE_BYTES
     lookahead = scheduling.choose("lookahead", (0, 16) if streams else (), 0)
     is_quick = step.name == "vnni" and vectors > 1 and scheduling.revision >= Revision.FEWER_PRODUCTS
     short = steps // step.group < _MANY_STEPS and (
@@ -131,6 +138,10 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         **style,
         **{name: answer for name, answer in (("slices", slices), ("lookahead", lookahead)) if answer},
     )
+
+
+def is_avx2_float(step: Dot) -> bool:
+    return (step.name, step.data, step.lanes) == ("fma", "float32", 8)
 
 
 def _slices(core: Contraction, scheduling: Scheduling, step: Dot, panel_bytes: int, most_bytes: int) -> int:
@@ -172,6 +183,13 @@ def cached_blocks(kernel: Kernel, processor: Processor) -> Extent:
     assert isinstance(kernel.core, Contraction)
     data = kernel.inputs[0]
     return ceil_div(prod(data.shape[kernel.core.batch :]) * data.itemsize, processor.cache_bytes // 2)
+
+
+def cached_tiles(kernel: Kernel, processor: Processor, rows: int) -> int:
+    """The most tiles of a block, where the height varies and only a slice of their data is in use at a time."""
+    data, height = kernel.inputs[0], prod(kernel.out.shape[:-1])
+    tile_bytes = rows * ceil_div(typical(data.size) * data.itemsize, typical(height))
+    return min(ceil_div(processor.cache_bytes, tile_bytes), ceil_div(upper(height), rows))
 
 
 def _reduction_lanes(kernel: Kernel, scheduling: Scheduling) -> int:

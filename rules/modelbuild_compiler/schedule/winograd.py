@@ -106,9 +106,10 @@ def _in_slices(tiles: View, weights: View, scheduling: Scheduling, parallel: int
     cuts = sorted(
         divisors(depth // step.group, depth), key=lambda n: abs(log(staged_bytes / n / _SLICE_BYTES))
     )
-    slices = scheduling.choose("slices", cuts[:3], cuts[0])
-    # It has been found to pay only with AVX-512.
-    usual = scheduling.revised(Revision.FEWER_PRODUCTS, int(processor.lanes == 16), 0)
+    # Fetching has been found to pay with AVX-512, and with AVX2's floats. One tile does best in thin slices.
+    is_avx2 = contraction.is_avx2_float(step) and scheduling.revision >= Revision.RANGED_SLICES
+    slices = scheduling.choose("slices", cuts[:3], max(cuts[:3]) if is_avx2 and rows == count else cuts[0])
+    usual = scheduling.revised(Revision.FEWER_PRODUCTS, int(processor.lanes == 16 or is_avx2), 0)
     lookahead = scheduling.choose("lookahead", (0, 1), usual)
     packed = _in_panels(program, weights, span, step.group)
     products = _allocate(program, (*tiles.shape[:-1], packed.shape[0] * span), step.result)
