@@ -12,7 +12,7 @@ from modelbuild_compiler.codegen.writer import Expr, Writer, at_least, every, in
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import Buffer
-from modelbuild_compiler.schedule.contraction import NEAR_IF_ALONE, cached_blocks, cached_tiles, low_rows
+from modelbuild_compiler.schedule.contraction import cached_blocks, cached_tiles, low_rows
 from modelbuild_compiler.sizes import Extent, larger, typical, varies
 from modelbuild_compiler.target.dot import dot_for, integer_dot
 from modelbuild_compiler.target.processor import Processor
@@ -71,7 +71,7 @@ def write(
                     first = (outer * block + inner) * rows
                     first, last = (first, height - 1) if most else (least(first, height - rows), None)
                     tile = tile_at(matrix, top + writer.let(first), rows, last, panel, columns)
-                    share = Share(inner, block, usual, False) if prefetch else None
+                    share = Share(inner, block, usual, prefetch) if prefetch else None
                     tile.add_slice(part, slices, unroll, share, held, inner * rows * span)
                     with writer.when(part >= passes - 1):
                         tile.store_held(held, inner * rows * span, panel * span, step.lanes)
@@ -84,7 +84,7 @@ def write(
             for first, count, last in _rows(writer, number, height, rows):
                 for columns in panel_columns(writer, panel, width, span):
                     tile = tile_at(matrix, top + first, count, last, panel, columns)
-                    share = Share(inner, block, usual, prefetch == NEAR_IF_ALONE) if prefetch else None
+                    share = Share(inner, block, usual, prefetch) if prefetch else None
                     totals = tile.accumulate(unroll, share)
                     tile.store(totals, panel * span, bool(inline) and last is None)
 

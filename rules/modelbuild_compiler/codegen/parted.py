@@ -59,7 +59,7 @@ def parted_sums(
                 first = writer.let(least((outer * block + inner) * rows, height - rows))
                 tile = tile_at(part, first, rows, None, panel, columns)
                 place = writer.let((inner * count + part) * rows * pitch)
-                share = Share(inner, block, block, False) if prefetch else None
+                share = Share(inner, block, block, prefetch) if prefetch else None
                 if slices:
                     tile.add_slice(piece, slices, unroll, share, held, place)
                 else:

@@ -35,6 +35,7 @@ from modelbuild_compiler.codegen.writer import (
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import Buffer, View
+from modelbuild_compiler.schedule.contraction import EACH_TURN, NEAR_IF_ALONE
 from modelbuild_compiler.sizes import Extent, varies
 from modelbuild_compiler.target.dot import Dot
 from modelbuild_compiler.target.processor import CACHE_LINE, STREAM_AHEAD
@@ -57,7 +58,12 @@ class Share:
     part: Expr
     parts: Expr
     usual: int
-    near_if_alone: bool
+    #: The decision `prefetch`.
+    way: int
+
+    def steps_at(self, step: int, turn: int) -> int:
+        """For how many steps that one of a turn fetches."""
+        return turn * (step == 0) if self.way == EACH_TURN else 1
 
 
 @dataclass(frozen=True)
@@ -85,8 +91,8 @@ class Tile:
                 for inner in range(steps):
                     k = outer * steps + inner
                     position = writer.let(tap * depth + k)
-                    if share is not None and mask is None:
-                        self._prefetch(origin, self._panel_size, position, share)
+                    if share and mask is None and (count := share.steps_at(inner, steps)):
+                        self._prefetch(origin, self._panel_size, position, share, count)
                     self._add_step(totals, sources, k, origin + position * self._pitch, mask)
         values = [[total.value for total in sums] for sums in totals]
         return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
@@ -108,8 +114,8 @@ class Tile:
             with writer.loop(depth // steps) as outer:
                 for inner in range(steps):
                     k = writer.let(outer * steps + inner)
-                    if share is not None and mask is None:
-                        self._prefetch(origin, depth * self._pitch, k, share)
+                    if share and mask is None and (count := share.steps_at(inner, steps)):
+                        self._prefetch(origin, depth * self._pitch, k, share, count)
                     self._add_step(totals, sources, own * depth + k, origin + k * self._pitch, mask)
         for offset, total in cells.items():
             writer.store(held, place + offset, total.value, step.lanes)
@@ -249,7 +255,7 @@ class Tile:
         packed, pitch = self.kernel.inputs[1], self._pitch
         pace = parts_of(self.writer, pitch, share.parts)
         ahead, usual = size, share.usual
-        if share.near_if_alone:
+        if share.way == NEAR_IF_ALONE:
             ahead = tirx.Select(index(share.parts) > 1, index(size), index(STREAM_AHEAD // packed.itemsize))
             usual = usual if self.last is None else 1
         start = origin + ahead + (share.part * (size // pitch) + position) * pace

@@ -1,20 +1,15 @@
-"""The register tile, the blocking and the packed weights of a matrix product or convolution."""
+"""The register tile and the blocking of a matrix product or convolution."""
 
 from dataclasses import replace
-from functools import partial
 from math import gcd, prod
 from typing import NamedTuple
 
-from modelbuild_compiler.frontend.bounded import MOST_OF_A_PAIR
-from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div, divisors
 from modelbuild_compiler.ir.formula import cost
-from modelbuild_compiler.ir.kernel import Contraction, Kernel, Reduction, symbols_in
-from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.view import View
+from modelbuild_compiler.ir.kernel import Contraction, Kernel, symbols_in
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
+from modelbuild_compiler.schedule.packing import excess_of_pairs, pack
 from modelbuild_compiler.schedule.requantizing import is_brief
-from modelbuild_compiler.schedule.tying import in_panels
 from modelbuild_compiler.sizes import Extent, typical, upper, varies
 from modelbuild_compiler.target.dot import Dot, dot_for
 from modelbuild_compiler.target.processor import Processor
@@ -27,6 +22,9 @@ _MANY_TILES = 16
 #: A generator's `prefetch`. Tiles share the fetching of the next panel, but most of its calls have one tile.
 #: That fetches only a little ahead, since the panel after a thread's last is another thread's.
 NEAR_IF_ALONE = 2
+#: The `prefetch` that fetches once for all the steps of an unrolled turn. With 1 each step does, which a
+#: ranged library needs: its short inputs have few tiles to share the fetching.
+EACH_TURN = 3
 _FIRST_CACHE_BYTES, _LEAST_SLICE_BYTES = 32 << 10, 10 << 10
 #: A sum of fewer steps is short.
 _MANY_STEPS = 64
@@ -99,19 +97,15 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         slices = _slices(kernel.core, scheduling, step, panel_bytes, slicing.most_bytes * sliced)
     blocks = _blocks(kernel, scheduling, tiles, needed * vector_bytes, slices) if needed > vectors else 1
 
-    panels = ceil_div(needed, vectors) * typical(prod(weights.distinct().shape[: kernel.core.batch]))
-    cold = weights.buffer.static and tiles > 1 and panels > 1
-    prefetch = scheduling.choose(
-        "prefetch", (0, 1) if cold else (), int(cold and panels * panel_bytes > 128 << 10)
-    )
-    if prefetch and scheduling.program.generates:
-        prefetch = NEAR_IF_ALONE
     depth = kernel.core.depth // step.group // max(1, slices)
     turns = [1] if step.by_element else divisors(depth, 4)
     unrolls = is_avx2 and is_like_fixed and not varies(depth) and depth >= _MANY_STEPS
     unroll = scheduling.choose(
         "unroll", turns, scheduling.revised(Revision.CACHES, turns[-1] if unrolls else 1, 1)
     )
+    panels = ceil_div(needed, vectors) * typical(prod(weights.distinct().shape[: kernel.core.batch]))
+    cold = weights.buffer.static and tiles > 1 and panels > 1
+    prefetch = _prefetch(scheduling, panels * panel_bytes, unroll > 1 and not kernel.symbols) if cold else 0
     # Whether this helps or hurts depends on the processor's own prefetching, so only tuning asks for it.
     streams = is_stored and not (kernel.symbols or step.by_element) and panel_bytes > _FIRST_CACHE_BYTES
     lookahead = scheduling.choose("lookahead", (0, 16) if streams else (), 0)
@@ -122,8 +116,8 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     inline = 0 if slices or varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)
 
-    packed = _pack(scheduling.program, weights, vectors * step.lanes, step.group, kernel.core.batch)
-    checks = [_excess_of_pairs(scheduling.program, packed)] if step.name == "pmaddubsw" else []
+    packed = pack(scheduling.program, weights, vectors * step.lanes, step.group, kernel.core.batch)
+    checks = [excess_of_pairs(scheduling.program, packed)] if step.name == "pmaddubsw" else []
     kernel = replace(kernel, inputs=(data, packed, *padding, *checks))
     return scheduled(
         kernel,
@@ -142,6 +136,13 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
 
 def is_avx2_float(step: Dot) -> bool:
     return (step.name, step.data, step.lanes) == ("fma", "float32", 8)
+
+
+def _prefetch(scheduling: Scheduling, weight_bytes: int, by_turns: bool) -> int:
+    ways = (1, EACH_TURN) if by_turns else (1,)
+    usual = scheduling.revised(Revision.RANGED_SLICES, ways[-1], 1) * (weight_bytes > 128 << 10)
+    way = scheduling.choose("prefetch", (0, *ways), usual)
+    return NEAR_IF_ALONE if way and scheduling.program.generates else way
 
 
 def _slices(core: Contraction, scheduling: Scheduling, step: Dot, panel_bytes: int, most_bytes: int) -> int:
@@ -186,7 +187,7 @@ def cached_blocks(kernel: Kernel, processor: Processor) -> Extent:
 
 
 def cached_tiles(kernel: Kernel, processor: Processor, rows: int) -> int:
-    """The most tiles of a block, where the height varies and only a slice of their data is in use at a time."""
+    """The most tiles of a block, where the height varies and the sum is cut into slices."""
     data, height = kernel.inputs[0], prod(kernel.out.shape[:-1])
     tile_bytes = rows * ceil_div(typical(data.size) * data.itemsize, typical(height))
     return min(ceil_div(processor.cache_bytes, tile_bytes), ceil_div(upper(height), rows))
@@ -210,27 +211,3 @@ def _reduction_lanes(kernel: Kernel, scheduling: Scheduling) -> int:
     return scheduling.choose(
         "reduction_lanes", (0, lanes) if along < 2 * across else (), lanes if along < across else 0
     )
-
-
-def _excess_of_pairs(program: Program, packed: View) -> View:
-    """By how much the largest sum of two weights that one instruction adds is too large for it."""
-    pairs = View.dense(packed.buffer, (packed.buffer.size // 2, 2))
-    first, second = (formula.core("int8", n).cast("int32") for n in range(2))
-    largest = Reduction("maximum", (first + second).apply("abs").formula())
-    excess = (formula.core("int32") - MOST_OF_A_PAIR).formula()
-    return program.run(largest, [pairs.slice(1, n, 1) for n in range(2)], excess, ())
-
-
-def _pack(program: Program, weights: View, width: int, group: int, batch: int) -> View:
-    """[batch, taps, K, N] becomes [batch, N / width, taps, K / group, width, group]."""
-    shared = weights
-    for axis in range(batch):
-        shared = shared.slice(axis, 0, 1) if shared.strides[axis] == 0 else shared
-    padded = program.pad_end(shared, -1, width)
-    *_, depth, columns = padded.shape
-    last = padded.rank - 1
-    parts = padded.split(last, columns // width, width).split(last - 1, depth // group, group)
-    packed = program.dense(parts.move(last, -1).move(last, batch))
-    if weights.rank == 2 and weights.buffer.static and packed.buffer != weights.buffer:
-        program.copies[weights] = partial(in_panels, program, weights, packed)
-    return packed.broadcast((*weights.shape[:batch], *packed.shape[batch:]))

@@ -1,8 +1,8 @@
 """Users' tuning records are stored under kernels' ids and digests of their code, so neither may drift.
 
 identities.json holds the values of version 0.1.0, larger_records.json records that beat the rule's second
-revision, and unfused_records.json those that beat its third. A value that changes
-makes users' records of it obsolete.
+revision, unfused_records.json those that beat its third, and ranged_records.json its fourth. A value that
+changes makes users' records of it obsolete.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from compiler.graphs import Graph
+from compiler.ranged import RangedGraph
 from modelbuild_compiler.compile import compile_model
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.ir.identity import FORMS, from_json, to_json
@@ -116,6 +117,23 @@ def test_records_keep_their_code_and_keep_their_kernels_out_of_chains():
     (warning,) = tuned.warnings
     # The stem, the copy of its pixels, and the two of the chain.
     assert "for 4 of the kernels predate today's rule" in warning
+
+
+def ranged_kernels():
+    graph = RangedGraph(tokens=(1, 512, 32))
+    graph.check(graph.op("MatMul", graph.input("tokens", 1536), graph.weight(1536, 384)))
+    graph.check(graph.op("MatMul", graph.input(128, 384), graph.weight(384, 384)))
+    graph.check(graph.op("Conv", graph.input(1, 512, 7, 7), graph.weight(512, 512, 3, 3), pads=[1] * 4))
+    return tunable_kernels(split_model(graph.model()).graph, MACHINES["x86-64-v3"], graph.dims)
+
+
+def test_records_keep_their_code_where_the_rule_now_slices_or_fetches_otherwise():
+    released = json.loads(Path(__file__).with_name("ranged_records.json").read_text())
+    chosen, (warning,) = applicable(
+        ranged_kernels(), {key: [TuningResult(**r)] for key, r in released.items()}
+    )
+    assert chosen == {key: each["decisions"] for key, each in released.items()}
+    assert "for 3 of the kernels predate today's rule" in warning
 
 
 def test_all_that_tells_kernels_apart_is_in_their_ids():

@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
+from compiler.graphs import platform
 from compiler.ranged import RangedGraph
 from modelbuild.api import ActionError
 from modelbuild.runtime import ModelError, load
+from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.schedule.context import by_rule
+from modelbuild_compiler.tunable import tunable_kernels
+from modelbuild_rules.shared.devices.resolve import machine_for
 
 
 def attention(graph, integer=False):
@@ -97,6 +102,17 @@ def test_audio_and_recurrent_layers(tmp_path):
         for result in op(cell, steps, *weights, hidden_size=20, direction="bidirectional", outputs=2):
             graph.check(result, absolute=2e-3)
     graph.verify(tmp_path)
+
+
+def test_long_sums_are_cut_into_slices_at_any_height(tmp_path):
+    graph, device = RangedGraph(batch=(1, 2, 1), length=(1, 300, 40)), "x86-64-v3"
+    op, x = graph.op, graph.input("batch", "length", 2048)
+    product = op("MatMul", x, graph.weight(2048, 1030, scale=0.02))
+    graph.check(op("Add", op("Relu", product), op("Slice", x, [0], [1030], [2])))
+    graph.check(op("Conv", graph.input("batch", 640, "length"), graph.weight(520, 640, 3), pads=[1, 1]))
+    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform(device)), graph.dims)
+    assert sum(bool(kernel.decide(by_rule).get("slices")) for kernel in kernels) == 2
+    graph.verify(tmp_path, device, draws=8)
 
 
 def test_an_axis_may_be_empty(tmp_path):
