@@ -13,6 +13,9 @@ from modelbuild_rules.tvm_tune.store import Store, Trial
 if TYPE_CHECKING:
     from modelbuild_compiler.tunable import TunableKernel
 
+#: Enough to show in a ratio's four digits.
+_OUTRANKS = 0.999
+
 
 class Progress:
     def __init__(
@@ -52,10 +55,9 @@ class Progress:
         return min(by_time + [limit.trials - spent.trials] * bool(limit.trials))
 
     def count(self, decisions: Decisions, result: float | Failure, seconds: float) -> None:
-        """Notes a trial, given its time over the rule's and how long it took."""
+        """Keeps a trial, given its time over the rule's and how long it took."""
         ratio = None if isinstance(result, Failure) else rounded(result)
         self.spend(seconds, trials=1)
-        self.space.observe(decisions, ratio)
         self._unsaved.append((self.entry.spent, decisions, ratio))
         self.measured += 1
         outcome = result.reason if isinstance(result, Failure) else f"{ratio} of the rule's time"
@@ -66,16 +68,17 @@ class Progress:
         spent = Effort(trials=before.trials + trials, seconds=round(before.seconds + seconds, 3))
         self.entry = self.entry.but(spent=spent)
 
-    def promote(self, decisions: Decisions, over_record: float) -> None:
-        """Stated through the record that it beat, a new one outranks that however the rule timed today."""
-        ratio = rounded(self.ratio * over_record)
+    def promote(self, decisions: Decisions, over_rule: float) -> None:
+        """The store keeps the lowest ratio, so a new record gets one however the rule timed today."""
+        ratio = rounded(min(over_rule, self.ratio * _OUTRANKS))
         self.entry = self.entry.but(
             record=Record(decisions=decisions, code=self.kernel.code(decisions), ratio=ratio)
         )
 
     def save(self) -> None:
+        tried, record = [decisions for _, decisions, _ in self._unsaved], self.entry.record
         for spent, decisions, ratio in self._unsaved:
-            if self.entry.record and self.entry.record.decisions == decisions:
+            if record and (record.decisions == decisions or record.decisions not in tried):
                 self._reached = self.ratio
             trial = Trial(number=spent.trials, decisions=decisions, ratio=ratio, best=self._reached)
             self._store(self.entry, trial)

@@ -44,9 +44,9 @@ class KernelSearch:
             ratios = self._measure([library for library in built if isinstance(library, Path)])
             elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
             for decisions, each in zip(batch, built, strict=True):
-                progress.count(
-                    decisions, each if isinstance(each, Failure) else ratios[each], elapsed / len(batch)
-                )
+                result = each if isinstance(each, Failure) else ratios[each]
+                progress.space.observe(decisions, None if isinstance(result, Failure) else result)
+                progress.count(decisions, result, elapsed / len(batch))
             progress.save()
 
     def _build(self, batch: list[Decisions]) -> list[Path | Failure]:
@@ -85,7 +85,7 @@ class KernelSearch:
         rule, best, run = runs[0], runs[-2], runs[-1]
         ratio = _judged(run, rule)
         if not isinstance(ratio, Failure) and run.beats(rule, _MARGIN) and run.beats(best, _MARGIN / 2):
-            self._progress.promote(self._decisions[library], run.over(best))
+            self._progress.promote(self._decisions[library], ratio)
             self._best, ratio = library, self._progress.ratio
         return ratio
 

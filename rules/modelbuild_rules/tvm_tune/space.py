@@ -1,31 +1,30 @@
-"""A kernel's schedules, and a model of their speed that picks the next ones to measure."""
+"""A kernel's schedules, what races have said of them, and which to race next."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from modelbuild_rules.shared.schedules.entries import Decisions
+from modelbuild_rules.tvm_tune.surrogate import SPREAD, Gap, predict
 
 #: `choose(name, options, default)`. Later questions depend on earlier answers.
 Choose = Callable[[str, tuple[int, ...], int], int]
 Decide = Callable[[Choose], Decisions]
 
-# The model is a Gaussian process over the logarithm of a schedule's time over the rule's.
-_SPREAD = 0.15
-_NOISE = 0.04
-#: How many decisions apart two schedules are before one's time says little about the other's.
-_REACH = 3.0
 #: The rule is good, so each departure from it is expected to cost this much.
 _DEPARTURE = 0.03
 #: How far a departure's effect is expected to lie from that, for all kernels of one kind.
 _BY_KIND = 0.04
 #: How much worse than this a schedule is teaches nothing more about its neighbours.
 _HOPELESS = 0.4
-#: The model is fitted to this many trials, the best, and weighs this many candidates, the newest.
-_MOST_FITTED, _MOST_WEIGHED = 200, 1000
+#: What is fused into two kernels of the same shapes, or follows them, moves a gap by about this much.
+_BETWEEN_TWINS = 0.02
+#: The model is fitted to this many pairs of schedules, and weighs this many candidates: the newest of both.
+_MOST_FITTED, _MOST_WEIGHED = 300, 600
 
 _Key = tuple[tuple[str, int], ...]
 
@@ -54,7 +53,7 @@ class Point:
 
     @property
     def key(self) -> _Key:
-        return tuple(sorted(self.decisions.items()))
+        return _key(self.decisions)
 
     @property
     def alternatives(self) -> int:
@@ -84,8 +83,15 @@ class Experience:
     def __init__(self) -> None:
         self._seen: dict[object, tuple[dict[object, float], float]] = {}
 
-    def note(self, space: "Space", point: Point, value: float) -> None:
-        self._seen[space, point.key] = _terms(space.name, point), value - _DEPARTURE * len(point.departures)
+    def note(self, space: "Space", point: Point, other: Point, gap: float) -> None:
+        own, others = _terms(space.name, point), _terms(space.name, other)
+        row = {t: n for t, n in own.items() if t not in others} | {
+            t: -n for t, n in others.items() if t not in own
+        }
+        self._seen[space, point.key, other.key] = (
+            row,
+            gap - _DEPARTURE * (len(point.departures) - len(other.departures)),
+        )
 
     def expected(self, name: str, points: Sequence[Point]) -> np.ndarray:
         """For a kernel of this name, by ridge regression on the latest trials that share a term with it."""
@@ -101,7 +107,7 @@ class Experience:
         for line, row in zip(matrix, rows, strict=True):
             line[[columns[term] for term in row]] = list(row.values())
         wanted, known = matrix[: len(points)], matrix[len(points) :]
-        weights = np.linalg.solve(known @ known.T + _SPREAD**2 * np.eye(len(seen)), [gap for _, gap in seen])
+        weights = np.linalg.solve(known @ known.T + SPREAD**2 * np.eye(len(seen)), [gap for _, gap in seen])
         return usual + wanted @ (known.T @ weights)
 
 
@@ -120,70 +126,88 @@ class Space:
         self._decide, self.name, self._experience = decide, name, experience or Experience()
         self.rule = Point.near(decide, {})
         self._points = {self.rule.key: self.rule}
-        self._seen = {self.rule.key: 0.0}
-        self._explored: set[_Key] = set()
+        self._gaps: dict[tuple[_Key, _Key], Gap] = {}
+        self._raced, self._failed, self._explored = {self.rule.key: None}, set[_Key](), set[_Key]()
 
     def observe(self, decisions: Decisions, ratio: float | None) -> None:
         """`ratio` is the time over the rule's, or None for a schedule that failed."""
-        point = Point.near(self._decide, decisions)
-        if point.decisions == decisions and point.departures:
-            self._points[point.key] = point
-            self._seen[point.key] = _HOPELESS if ratio is None else min(math.log(ratio), _HOPELESS)
-            self._experience.note(self, point, self._seen[point.key])
+        if ratio is None:
+            self._failed.add(_key(decisions))
+        gap = Gap(_HOPELESS, _HOPELESS**2) if ratio is None else Gap(math.log(ratio))
+        self.compare(decisions, self.rule.decisions, gap)
 
-    def borrow(self, decisions: Decisions, ratio: float) -> None:
-        """Takes a trial of a kernel of the same shapes for its own, unless it has one."""
-        point = Point.near(self._decide, decisions)
-        if point.decisions == decisions and point.key not in self._seen:
-            self._points[point.key], self._seen[point.key] = point, min(math.log(ratio), _HOPELESS)
+    def compare(self, decisions: Decisions, against: Decisions, gap: Gap, borrowed: bool = False) -> None:
+        """Notes one race of two schedules. One that is `borrowed` was of a kernel of the same shapes."""
+        point, other = self._point(decisions), self._point(against)
+        if not (point and other) or point is other:
+            return
+        pair = point.key, other.key
+        gap = Gap(min(gap.mean, _HOPELESS), gap.variance).doubted(_BETWEEN_TWINS * borrowed)
+        self._gaps[pair] = gap.joined(self._gaps.pop(pair)) if pair in self._gaps else gap
+        self._raced |= dict.fromkeys(pair)
+        if not borrowed:
+            self._experience.note(self, point, other, self._gaps[pair].mean)
 
-    def most_promising(self, excluded: Collection[Decisions]) -> tuple[Decisions, float]:
-        """The measured schedule that is likeliest to be fastest, going by its like too, and its ratio."""
-        fitted = sorted(self._seen, key=self._seen.__getitem__)[:_MOST_FITTED]
-        points = [self._points[key] for key in fitted]
-        known = dict(enumerate(map(self._seen.__getitem__, fitted)))
-        mean, _ = _predict(points, known, self._experience.expected(self.name, points))
-        mean[[point.decisions in excluded for point in points]] = np.inf
-        return points[mean.argmin()].decisions, math.exp(mean.min())
+    def expected(self, decisions: Decisions, against: Decisions) -> float:
+        """The gap between two raced schedules, going by all the races."""
+        return float(self._predict([_key(decisions)], against)[0][0])
 
-    def propose(self, count: int, taken: Collection[Decisions] = ()) -> list[Decisions]:
-        """Unmeasured schedules that could well be the fastest; fewer than `count` once they run out.
+    def challenger(self, leader: Decisions, boldness: float) -> tuple[Decisions, float]:
+        """The raced schedule with most hope of beating the leader, and the gap that is hoped for.
 
-        Those that are `taken` are about to be measured anyway.
+        That is `boldness` standard deviations better than expected.
         """
-        ranked = sorted(self._seen, key=self._seen.__getitem__)
-        for rank, key in enumerate(key for key in ranked if key not in self._explored):
-            if rank >= count and len(self._points) - len(self._seen) >= count:
+        keys = list(self._raced)
+        mean, deviation = self._predict(keys, leader)
+        hope = np.where([key in self._failed for key in keys], np.inf, mean - boldness * deviation)
+        return self._points[keys[hope.argmin()]].decisions, float(hope.min())
+
+    def propose(
+        self, count: int, taken: Collection[Decisions] = (), leader: Decisions | None = None
+    ) -> list[Decisions]:
+        """Unraced schedules that could well beat the leader; fewer than `count` once they run out.
+
+        Those that are `taken` are about to be raced anyway.
+        """
+        leader, raced = leader or self.rule.decisions, list(self._raced)
+        ranked = [raced[n] for n in np.argsort(self._predict(raced, leader)[0], kind="stable")]
+        for rank, key in enumerate(ranked):
+            if rank > count and len(self._points) - len(raced) >= count:
                 break
-            self._explored.add(key)
-            self._points |= {point.key: point for point in self._points[key].neighbours(self._decide)}
-        fitted = ranked[:_MOST_FITTED]
-        candidates = [key for key in self._points if key not in self._seen][-_MOST_WEIGHED:]
+            if key not in self._explored:
+                self._explored.add(key)
+                self._points = {p.key: p for p in self._points[key].neighbours(self._decide)} | self._points
+        candidates = [key for key in self._points if key not in self._raced][:_MOST_WEIGHED]
         candidates = [key for key in candidates if self._points[key].decisions not in taken] or candidates
-        points = [self._points[key] for key in fitted + candidates]
-        known = {index: self._seen[key] for index, key in enumerate(fitted)}
-        expected = self._experience.expected(self.name, points)
-        for _ in range(min(count, len(candidates))):
-            mean, deviation = _predict(points, known, expected)
-            hope = mean - deviation
-            hope[list(known)] = np.inf
+        chosen: dict[tuple[_Key, _Key], Gap] = {}
+        while candidates and len(chosen) < count:
+            mean, deviation = self._predict(candidates, leader, chosen)
+            best = int((mean - deviation).argmin())
             # Taking the prediction as measured steers the rest of the batch elsewhere.
-            known[int(hope.argmin())] = mean[hope.argmin()]
-        return [points[index].decisions for index in list(known)[len(fitted) :]]
+            chosen[candidates.pop(best), _key(leader)] = Gap(mean[best])
+        return [self._points[key].decisions for key, _ in chosen]
+
+    def _point(self, decisions: Decisions) -> Point | None:
+        """None if they are no schedule of this kernel."""
+        key = _key(decisions)
+        if key not in self._points and (point := Point.near(self._decide, decisions)).key == key:
+            self._points[key] = point
+        return self._points.get(key)
+
+    def _predict(
+        self, keys: Sequence[_Key], against: Decisions, supposed: Mapping[tuple[_Key, _Key], Gap] = {}
+    ) -> tuple[np.ndarray, np.ndarray]:
+        gaps = dict(list(self._gaps.items())[-_MOST_FITTED:]) | dict(supposed)
+        places = {key: n for n, key in enumerate(dict.fromkeys([*keys, _key(against), *chain(*gaps)]))}
+        points = [self._points[key] for key in places]
+        mean, deviation = predict(
+            [point.decisions for point in points],
+            self._experience.expected(self.name, points),
+            {(places[first], places[second]): gap for (first, second), gap in gaps.items()},
+            places[_key(against)],
+        )
+        return mean[: len(keys)], deviation[: len(keys)]
 
 
-def _predict(
-    points: list[Point], known: dict[int, float], expected: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation at every point, given the values at some and a guess at all."""
-    rows = list(known)
-    distance = np.zeros((len(rows), len(points)))
-    for name in sorted({name for point in points for name in point.decisions}):
-        # Any change to a decision is half a step, and doubling or halving it is a whole one.
-        place = np.log2([1 + abs(point.decisions.get(name, 0)) for point in points])
-        gap = np.abs(place[rows, None] - place)
-        distance += ((gap > 0) + np.minimum(gap, 1)) / 2
-    across = _SPREAD**2 * np.exp(-distance / _REACH)
-    weights = np.linalg.solve(across[:, rows] + _NOISE**2 * np.eye(len(rows)), across)
-    mean = expected + (np.array(list(known.values())) - expected[rows]) @ weights
-    return mean, np.sqrt(np.maximum(_SPREAD**2 - (across * weights).sum(0), 0))
+def _key(decisions: Decisions) -> _Key:
+    return tuple(sorted(decisions.items()))

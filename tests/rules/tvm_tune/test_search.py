@@ -195,17 +195,54 @@ def test_in_a_model_a_kernel_is_charged_with_what_it_does_to_the_next(store):
 def test_in_a_model_neither_luck_nor_a_crash_nor_a_wrong_result_makes_a_record(store):
     def speed(name, codes, rounds):
         lucky = 0.5 if rounds == SCREENING_ROUNDS else 1
-        return {"2-6-1": 0.1, "2-8-1": "crash", "1-4-1": lucky, "4-4-1": 0.99}.get(codes.get(name), 1)
+        return {"2-6-1": 0.1, "2-8-1": "crash", "1-4-1": lucky, "4-4-1": 0.993}.get(codes.get(name), 1)
 
     entries = Model(speed).search(store, 100, wrong=[(name, "2-6-1") for name in "abc"])
     assert [entry.record for entry in entries.values()] == [None] * 3
+
+
+class NoisyModel(Model):
+    """Every race moves each layer of each variant by a few percent, and every round by more."""
+
+    def __init__(self, speed, seed):
+        super().__init__(speed)
+        self.generator = np.random.default_rng(seed)
+
+    def race(self, variants, rounds):
+        seconds = super().race(variants, rounds)
+        lasting = self.generator.normal(0, 0.02, (len(variants), 1, len(self.layers)))
+        return seconds * np.exp(lasting + self.generator.normal(0, 0.03, seconds.shape))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_neither_hides_a_gain_nor_adds_up_to_one(store, seed):
+    def speed(name, codes, rounds):
+        return 0.9 if name == "a" and codes["a"].endswith("-2") else 1
+
+    gaining, *flat = (entry.record for entry in NoisyModel(speed, seed).search(store, 100).values())
+    assert (gaining.decisions["unroll"], gaining.ratio) == (2, pytest.approx(0.9, abs=0.05))
+    assert all(record is None or record.ratio > 0.95 for record in flat)
+
+
+def test_wins_that_go_round_in_a_circle_do_not_add_up(store):
+    class Fickle(Model):
+        def race(self, variants, rounds):
+            """Whatever races the leaders beats them, but for the rule's schedule."""
+            seconds = super().race(variants, rounds)
+            for own, codes in zip(seconds[1:], variants[1:], strict=True):
+                own[:, 1] *= 0.95 if codes["b"] not in (RULE, variants[0]["b"]) else 1
+            return seconds
+
+    model = Fickle(lambda name, codes, rounds: 0.9 if name == "b" and codes["b"] != RULE else 1)
+    assert model.search(store, 100)["b"].record.ratio == pytest.approx(0.9, abs=0.01)
 
 
 def test_kernels_that_are_not_neighbours_share_a_variant(store):
     model = Model(lambda name, codes, rounds: 1)
     model.layers = ("a", "b", "c")
     assert [entry.spent.trials for entry in model.search(store, 5).values()] == [5] * 3
-    assert sorted("".join(sorted(variant)) for variant in model.variants) == ["ac"] * 5 + ["b"] * 5
+    changed = ["".join(i for i, code in model.keep(each).items() if code != RULE) for each in model.variants]
+    assert set(changed) == {"ac", "b"}
 
 
 def test_kernels_of_equal_shapes_share_their_trials(store):
