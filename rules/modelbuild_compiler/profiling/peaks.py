@@ -3,10 +3,11 @@
 import os
 import threading
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from statistics import fmean
+from statistics import median
 
 import numpy as np
 import tvm
@@ -22,8 +23,10 @@ from modelbuild_compiler.target.llvm import cpu_target
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.target.processor import processor_of
 
-#: A bandwidth is the best of many calls. Each call is long enough that starting its threads hardly counts.
-_CALLS, _SECONDS = 20, 0.008
+#: A bandwidth is the best of this many readings, each of this length.
+_READINGS, _SECONDS = 20, 0.008
+#: A reading is the median of its pieces, which leaves out interruptions as that of a layer's times does.
+_PIECES = 16
 _DEPTH, _STREAMS = 16, 8
 #: Blocks are measured in powers of two, from the first size for each thread to the second for all.
 _SMALLEST, _LARGEST = 1 << 15, 1 << 29
@@ -62,7 +65,7 @@ class Peaks:
             own = max(1, block // (4 * self._threads * lanes * _STREAMS)) * lanes * _STREAMS
             buffers = [Buffer(0, own, "float32", False), Buffer(1, lanes * _STREAMS, "float32", False)]
             gauge = self._gauge(buffers, partial(_read, lanes=lanes), 4 * own)
-            self.bandwidths[block] = max(gauge() for _ in range(_CALLS))
+            self.bandwidths[block] = max(gauge() for _ in range(_READINGS))
         return self.bandwidths[block]
 
     def _gauge(self, buffers: Sequence[Buffer], write: Callable[..., None], per_pass: int) -> Gauge:
@@ -76,28 +79,29 @@ class Peaks:
         ]
         cores, start = sorted(os.sched_getaffinity(0)), threading.Barrier(self._threads)
 
-        def take_part(thread: int) -> tuple[float, float]:
+        passes = _passes_for(lambda n: function(tvm.runtime.tensor(np.array([n], "int64")), *arrays[0]))
+        calls = min(passes, _PIECES)
+
+        def take_part(thread: int) -> float:
             # A thread that has just woken often shares a core with another for milliseconds.
             os.sched_setaffinity(0, np.array_split(cores, self._threads)[thread].tolist() or cores)
-            given = tvm.runtime.tensor(np.array([passes], "int64"))
+            call = partial(
+                function, tvm.runtime.tensor(np.array([passes // calls], "int64")), *arrays[thread]
+            )
             start.wait()
-            began = time.perf_counter()
-            function(given, *arrays[thread])
-            return began, time.perf_counter()
-
-        passes = _passes_for(lambda n: function(tvm.runtime.tensor(np.array([n], "int64")), *arrays[0]))
+            return passes // calls * per_pass / median(timeit.repeat(call, repeat=calls, number=1))
 
         def measure() -> float:
             with ThreadPoolExecutor(self._threads) as pool:
-                starts, ends = zip(*pool.map(take_part, range(self._threads)), strict=True)
-            # A library's faster thread takes over from its slower one, so they end together.
-            return self._threads * passes * per_pass / (fmean(ends) - min(starts))
+                # A library's faster thread takes over from its slower one, so their rates add up.
+                rates = list(pool.map(take_part, range(self._threads)))
+            return sum(rates) * min(1, len(cores) / self._threads)
 
         return measure
 
 
 def _passes_for(run: Callable[[int], object]) -> int:
-    """As many as fill a call. It goes by the thread's own time, which a busy machine does not lengthen."""
+    """As many as fill a reading. It goes by the thread's own time, which a busy machine does not lengthen."""
     run(passes := 1)
     while True:
         began = time.thread_time()
