@@ -196,13 +196,15 @@ def lower_as_tuned(
     program, apart = lowered(processor)
     if not (results and processor.sums_byte_pairs and model.module["main"].attrs[BOUNDED_PAIRS]):
         return program, apart
-    # The records may be of the same products, on data that is widened to 16 bits.
-    ids = {kernel.id for kernel in kernels_of(program, machine)}
+    if results.keys() <= (ids := {kernel.id for kernel in kernels_of(program, machine)}):
+        return program, apart
+    # The others may be of the same products, on data that is widened to 16 bits.
     widened, also_apart = lowered(replace(processor, sums_byte_pairs=False))
     others = kernels_of(widened, machine)
-    dated = applicable(others, results)[0].keys() - ids
-    is_tuned_anew = not results.keys().isdisjoint(ids - {kernel.id for kernel in others})
-    return (widened, also_apart | dated) if dated and not is_tuned_anew else (program, apart)
+    if results.keys() & (ids - {kernel.id for kernel in others}):
+        return program, apart
+    dated = applicable([kernel for kernel in others if kernel.id not in ids], results)[0].keys()
+    return (widened, also_apart | dated) if dated else (program, apart)
 
 
 def _link_chains(program: Program, machine: Machine, results: TuningResults) -> set[str]:

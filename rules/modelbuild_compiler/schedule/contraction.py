@@ -49,9 +49,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     assert isinstance(kernel.core, Contraction)
     data, weights, *padding = kernel.inputs
     reduction_lanes = _reduction_lanes(kernel, scheduling)
-    step = dot_for(data.dtype, weights.dtype, scheduling.processor, reduction_lanes)
-    processor, style = scheduling.by_element(step.by_element and data.dtype != "float16")
-    step = dot_for(data.dtype, weights.dtype, processor, reduction_lanes)
+    step, processor, style = _step(kernel, scheduling, reduction_lanes)
     all_rows, steps = prod(kernel.out.shape[kernel.core.batch : -1]), typical(kernel.steps)
     # Where sizes vary, a tile serves the larger ones too.
     height = max(typical(all_rows), min(upper(all_rows), _MOST_ROWS))
@@ -64,11 +62,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         scheduling.revision >= Revision.RANGED_SLICES and not scheduling.program.generates
     )
     can_slice = is_stored and not step.by_element and height > _MOST_ROWS
-    is_avx2 = is_avx2_float(step)
-    slicing = _NEAR_SLICES if is_avx2 else _FAR_SLICES
-    from_bytes = max(slicing.from_bytes, _RANGED_SLICES_BYTES * bool(kernel.symbols))
-    is_deep = can_slice and vector_bytes >= from_bytes and needed >= 4 * processor.cores
-    sliced = is_deep and is_like_fixed and scheduling.revision >= Revision.CACHES
+    slice_bytes = _slice_bytes(kernel, scheduling, step) if can_slice and is_like_fixed else 0
 
     def row_options(vectors: int) -> range:
         most = min(height, _MOST_ROWS, step.most_rows(vectors))
@@ -81,7 +75,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         spills = vectors * vector_bytes > processor.cache_bytes and height > rows
         # A lower tile that ends the rows counts as a share of a whole one.
         tiles = ceil_div(height, rows) - 0.4 * (0 < height % rows <= low_rows(all_rows, rows) > 1)
-        if sliced:
+        if slice_bytes:
             return tiles * each * ceil_div(len(panels), processor.cores) / len(panels)
         return tiles * each * (1.1 if spills else 1) * (1.02 if needed % vectors else 1)
 
@@ -94,12 +88,12 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
 
     tiles, panel_bytes, slices = ceil_div(height, rows), vectors * vector_bytes, 0
     if can_slice and needed > vectors and panel_bytes > _FIRST_CACHE_BYTES:
-        slices = _slices(kernel.core, scheduling, step, panel_bytes, slicing.most_bytes * sliced)
+        slices = _slices(kernel.core, scheduling, step, panel_bytes, slice_bytes)
     blocks = _blocks(kernel, scheduling, tiles, needed * vector_bytes, slices) if needed > vectors else 1
 
     depth = kernel.core.depth // step.group // max(1, slices)
     turns = [1] if step.by_element else divisors(depth, 4)
-    unrolls = is_avx2 and is_like_fixed and not varies(depth) and depth >= _MANY_STEPS
+    unrolls = is_avx2_float(step) and is_like_fixed and not varies(depth) and depth >= _MANY_STEPS
     unroll = scheduling.choose(
         "unroll", turns, scheduling.revised(Revision.CACHES, turns[-1] if unrolls else 1, 1)
     )
@@ -136,6 +130,25 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
 
 def is_avx2_float(step: Dot) -> bool:
     return (step.name, step.data, step.lanes) == ("fma", "float32", 8)
+
+
+def _step(
+    kernel: Kernel, scheduling: Scheduling, reduction_lanes: int
+) -> tuple[Dot, Processor, dict[str, int]]:
+    """The multiplication, and what `Scheduling.by_element` gives."""
+    data, weights, *_ = kernel.inputs
+    step = dot_for(data.dtype, weights.dtype, scheduling.processor, reduction_lanes)
+    processor, style = scheduling.by_element(step.by_element and data.dtype != "float16")
+    return dot_for(data.dtype, weights.dtype, processor, reduction_lanes) if style else step, processor, style
+
+
+def _slice_bytes(kernel: Kernel, scheduling: Scheduling, step: Dot) -> int:
+    """The most that the rule allows a slice of a panel, or 0 if it would not cut this sum."""
+    slicing = _NEAR_SLICES if is_avx2_float(step) else _FAR_SLICES
+    vector_bytes = typical(kernel.steps) * step.lanes * kernel.inputs[1].itemsize
+    is_deep = vector_bytes >= max(slicing.from_bytes, _RANGED_SLICES_BYTES * bool(kernel.symbols))
+    is_wide = ceil_div(typical(kernel.out.shape[-1]), step.lanes) >= 4 * scheduling.processor.cores
+    return slicing.most_bytes * (is_deep and is_wide and scheduling.revision >= Revision.CACHES)
 
 
 def _prefetch(scheduling: Scheduling, weight_bytes: int, by_turns: bool) -> int:

@@ -25,10 +25,10 @@ static int mb_screen(MB_NAME(model) * model) {
   mb_sequence *self = &model->sequence;
   mb_perform(model, &mb_bound_entry);
   mb_constrain(self);
-  float reached = mb_sharpen(model, mb_likeliest(self->logits));
-  int32_t count = 0;
+  int32_t first = mb_likeliest(self->logits), count = 0;
+  float reached = mb_sharpen(model, first);
   for (int32_t token = 0; token < MB_VOCABULARY; token++)
-    if (!(self->logits[token] < reached)) self->heap[count++] = token;
+    if (token != first && !(self->logits[token] < reached)) self->heap[count++] = token;
   if (count > MB_MOST_CANDIDATES) return 0;
   while (count--) mb_sharpen(model, self->heap[count]);
   return 1;
