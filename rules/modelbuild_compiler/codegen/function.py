@@ -20,6 +20,7 @@ from modelbuild_compiler.codegen import (
     strassen,
     winograd,
     winograd_axis,
+    winograd_phases,
     winograd_product,
     winograd_slices,
 )
@@ -52,6 +53,7 @@ _WRITE: dict[type, Callable[..., None]] = {
     cores.WinogradBands: winograd.write_bands,
     cores.WinogradRows: winograd_axis.write_rows,
     cores.WinogradAxis: winograd_axis.write_product,
+    cores.WinogradPhases: winograd_phases.write,
     cores.StrassenInput: strassen.write_input,
     cores.StrassenProduct: strassen.write_product,
     cores.Chain: chain.write,

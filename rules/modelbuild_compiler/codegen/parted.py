@@ -1,6 +1,6 @@
 """The loops of a product whose sum is kept apart for each tap of its first window."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -16,13 +16,64 @@ from modelbuild_compiler.target.processor import Processor
 
 
 @dataclass(frozen=True)
-class Sums:
-    """A vector of the product, as one value for each part."""
+class Cell:
+    """A vector of the product, whose first part is held `start` after its row's `place`."""
 
     row: Expr
     column: Expr
     lanes: int
-    parts: list[Expr]
+    place: Expr
+    start: Expr
+
+
+@dataclass(frozen=True)
+class Block:
+    """The sums of one task: each of its `tiles` has `count` parts of `rows` by `columns`."""
+
+    writer: Writer
+    held: Buffer
+    count: int
+    tiles: Expr
+    rows: int
+    columns: int
+    lanes: int
+    first_row: Callable[[Expr], Expr]
+    first_column: Expr
+
+    def cells(self, unrolled: bool = False) -> Iterator[Cell]:
+        """Writes the loops over them."""
+        writer, (whole, rest) = self.writer, divmod(self.columns, self.lanes)
+        with writer.loop(self.tiles) as tile:
+            first = self.first_row(tile)
+            with writer.loop(self.rows) as row:
+                place = writer.let((tile * self.count * self.rows + row) * self._pitch)
+
+                def cell(start: Expr, lanes: int) -> Cell:
+                    return Cell(first + row, self.first_column + start, lanes, place, start)
+
+                if unrolled:
+                    yield from (cell(n * self.lanes, self.lanes) for n in range(whole))
+                elif whole:
+                    with writer.loop(whole) as n:
+                        yield cell(n * self.lanes, self.lanes)
+                if rest:
+                    yield cell(whole * self.lanes, rest)
+
+    def part(self, cell: Cell, number: Expr) -> Expr:
+        return self.writer.let(self.writer.load(self.held, self._offset(cell, number), cell.lanes))
+
+    def parts(self, cell: Cell) -> list[Expr]:
+        return [self.part(cell, number) for number in range(self.count)]
+
+    def replace(self, cell: Cell, number: int, value: Expr) -> None:
+        self.writer.store(self.held, self._offset(cell, number), value, cell.lanes)
+
+    @property
+    def _pitch(self) -> int:
+        return ceil_div(self.columns, self.lanes) * self.lanes
+
+    def _offset(self, cell: Cell, number: Expr) -> Expr:
+        return cell.place + number * self.rows * self._pitch + cell.start
 
 
 def parted_sums(
@@ -39,7 +90,7 @@ def parted_sums(
     parallel: int,
     slices: int = 0,
     lookahead: int = 0,
-) -> Iterator[Sums]:
+) -> Iterator[Block]:
     """A task is a block of rows and a panel of the `width`. Its caller stores what it gives."""
     (data, packed, *others), (first_window, *windows) = kernel.inputs, product.windows
     step, count = dot_for("float32", "float32", processor), first_window.kernel
@@ -53,31 +104,18 @@ def parted_sums(
     with writer.tasks([ceil_div(tiles, block), packed.shape[0]], parallel) as (outer, panel):
         writer.borrow(held := Buffer(-1, block * rows * span * count, "float32", False))
         own = least(tiles - outer * block, block) if tiles % block else block
+
+        def first_row(inner: Expr) -> Expr:
+            return writer.let(least((outer * block + inner) * rows, height - rows))
+
         for columns in panel_columns(writer, panel, width, span):
             pitch = ceil_div(columns, step.lanes) * step.lanes
             with writer.loops([count, passes, own]) as (part, piece, inner):
-                first = writer.let(least((outer * block + inner) * rows, height - rows))
-                tile = tile_at(part, first, rows, None, panel, columns)
+                tile = tile_at(part, first_row(inner), rows, None, panel, columns)
                 place = writer.let((inner * count + part) * rows * pitch)
                 share = Share(inner, block, block, prefetch) if prefetch else None
                 if slices:
                     tile.add_slice(piece, slices, unroll, share, held, place)
                 else:
                     tile.hold(tile.accumulate(unroll, share), held, place)
-            with writer.loop(own) as inner:
-                first = writer.let(least((outer * block + inner) * rows, height - rows))
-                with writer.loop(rows) as row:
-                    place = writer.let((inner * count * rows + row) * pitch)
-                    for start, lanes in _vectors(writer, columns, step.lanes):
-                        offsets = (place + part * rows * pitch + start for part in range(count))
-                        parts = [writer.let(writer.load(held, offset, lanes)) for offset in offsets]
-                        yield Sums(first + row, panel * span + start, lanes, parts)
-
-
-def _vectors(writer: Writer, columns: int, lanes: int) -> Iterator[tuple[Expr, int]]:
-    whole, rest = divmod(columns, lanes)
-    if whole:
-        with writer.loop(whole) as n:
-            yield n * lanes, lanes
-    if rest:
-        yield whole * lanes, rest
+            yield Block(writer, held, count, own, rows, columns, step.lanes, first_row, panel * span)

@@ -5,10 +5,19 @@ from math import prod
 from tvm import tirx
 
 from modelbuild_compiler.codegen.arithmetic import finish, identity
-from modelbuild_compiler.codegen.parted import parted_sums
+from modelbuild_compiler.codegen.parted import Cell, parted_sums
 from modelbuild_compiler.codegen.reduction import halves
 from modelbuild_compiler.codegen.winograd import transform
-from modelbuild_compiler.codegen.writer import Expr, Writer, flat_offset, lanes_of, least, number, spread
+from modelbuild_compiler.codegen.writer import (
+    Expr,
+    Writer,
+    coordinates,
+    flat_offset,
+    lanes_of,
+    least,
+    number,
+    spread,
+)
 from modelbuild_compiler.ir import strassen
 from modelbuild_compiler.ir.kernel import Kernel, StrassenProduct
 from modelbuild_compiler.ir.view import View
@@ -62,18 +71,35 @@ def _scale(writer: Writer, bits: Expr) -> Expr:
     return writer.variable(tirx.Select(is_finite, peak, number(float("nan"), peak))).value
 
 
-def write_product(writer: Writer, kernel: Kernel, processor: Processor, **decisions: int) -> None:
+def write_product(
+    writer: Writer, kernel: Kernel, processor: Processor, staged: int = 0, **decisions: int
+) -> None:
+    """If `staged`, the formula has a loop of its own. A long one would else wait for the sums before it."""
     assert isinstance(kernel.core, StrassenProduct)
+    half = kernel.out.shape[-1] // 2
+    for block in parted_sums(writer, kernel, kernel.core.product, half, processor, **decisions):
+        for cell in block.cells():
+            for quarter, value in enumerate(transform(writer, strassen.BACK, block.parts(cell))):
+                if staged:
+                    block.replace(cell, quarter, value)
+                else:
+                    _store(writer, kernel, cell, quarter, value)
+        if staged:
+            with writer.loop(len(strassen.BACK)) as quarter:
+                for cell in block.cells(unrolled=True):
+                    _store(writer, kernel, cell, quarter, block.part(cell, quarter))
+
+
+def _store(writer: Writer, kernel: Kernel, cell: Cell, quarter: Expr, value: Expr) -> None:
     scales, height, half = kernel.inputs[2], prod(kernel.out.shape[:-1]), kernel.out.shape[-1] // 2
-    for sums in parted_sums(writer, kernel, kernel.core.product, half, processor, **decisions):
-        for block, value in enumerate(transform(writer, strassen.BACK, sums.parts)):
-            lower, right = divmod(block, 2)
-            row, column = writer.let(2 * sums.row + lower), sums.column + right * half
-            scale = writer.load(scales.buffer, scales.offset + sums.row * scales.strides[0] + lower)
+    lower, right = coordinates(quarter, [2, 2])
+    row, column = writer.let(2 * cell.row + lower), cell.column + right * half
+    scale = writer.load(scales.buffer, scales.offset + cell.row * scales.strides[0] + lower)
 
-            def locate(view: View, row: Expr = row, column: Expr = column) -> tuple[Expr, int]:
-                offset = view.offset + flat_offset(view, 0, view.rank - 1, row)
-                return offset + column * view.strides[-1], view.strides[-1]
+    def locate(view: View) -> tuple[Expr, int]:
+        offset = view.offset + flat_offset(view, 0, view.rank - 1, row)
+        return offset + column * view.strides[-1], view.strides[-1]
 
-            with writer.when(not (lower and height % 2) or row < height):
-                finish(writer, kernel, locate, sums.lanes, value * spread(scale, sums.lanes))
+    is_upper = isinstance(lower, int) and not lower
+    with writer.when(is_upper or not height % 2 or row < height):
+        finish(writer, kernel, locate, cell.lanes, value * spread(scale, cell.lanes))

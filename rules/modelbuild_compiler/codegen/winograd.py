@@ -25,7 +25,7 @@ from modelbuild_compiler.codegen.writer import (
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Window, WinogradBands, WinogradInput
 from modelbuild_compiler.ir.view import View
-from modelbuild_compiler.ir.winograd import Matrix, band_product, matrices
+from modelbuild_compiler.ir.winograd import Matrix, band_product, grid_of, matrices, phased_matrices
 from modelbuild_compiler.sizes import lower, varies
 from modelbuild_compiler.target.processor import Processor
 
@@ -76,7 +76,9 @@ def write_input(writer: Writer, kernel: Kernel, processor: Processor, parallel: 
 def write_output(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
     (products,) = kernel.inputs
     with writer.tasks(products.shape[2:-1], bool(parallel)) as place:
-        _write_back(writer, kernel, place, products, place, processor.lanes)
+        write_back(
+            writer, kernel, matrices(products.shape[0] - 2)[2], place, products, place, processor.lanes
+        )
 
 
 def write_bands(
@@ -84,9 +86,7 @@ def write_bands(
 ) -> None:
     assert isinstance(kernel.core, WinogradBands)
     (weights, *sources), tile = kernel.inputs, kernel.core.tile
-    images, height, width, columns = kernel.out.shape
-    grid = (images, ceil_div(height, tile), ceil_div(width, tile))
-    product = band_product(tile, band, sources[0], weights, columns)
+    grid, product = grid_of(kernel, tile), band_product(tile, band, sources[0], weights, kernel.out.shape[-1])
     with writer.tasks([ceil_div(prod(grid), band)], bool(parallel)) as (task,):
         first = writer.let(last_start(task * band, prod(grid), band))
 
@@ -105,7 +105,7 @@ def write_bands(
             contraction.write(writer, product, processor, parallel=0, region=None, **decisions)
         with writer.loop(band) as n:
             place = place_of(n)
-            _write_back(writer, kernel, place, product.out, [n], processor.lanes)
+            write_back(writer, kernel, matrices(tile)[2], place, product.out, [n], processor.lanes)
 
 
 def _write_forth(
@@ -119,8 +119,9 @@ def _write_forth(
 ) -> None:
     """Transforms the tile at `place`, an image, row and column, into `slot` of each point's matrix."""
     (down, across), (image, row, column), points, channels = windows, place, out.shape[0], out.shape[-1]
-    (data, *padding), tile = sources, points - 2
-    matrix, lanes = matrices(tile)[0], min(channels, processor.vector_bytes // data.itemsize)
+    (data, *padding), pitch = sources, points - 3 + down.stride
+    matrix, *_ = matrices(pitch) if down.stride == 1 else phased_matrices(pitch // 2)
+    lanes = min(channels, processor.vector_bytes // data.itemsize)
     with writer.loop(ceil_div(channels, lanes)) as step:
         channel = vector_start(writer, step, lanes, channels)
         halfway = writer.scratch(data.dtype, points * points * lanes)
@@ -128,9 +129,9 @@ def _write_forth(
         if padding:
             zero = writer.let(writer.load(padding[0].buffer, padding[0].offset + channel, lanes))
         with writer.loop(points) as i:
-            y, values = writer.let(row * tile + i - down.before), []
+            y, values = writer.let(row * pitch + i - down.before), []
             for j in range(points):
-                x = writer.let(index(column * tile + j - across.before))
+                x = writer.let(index(column * pitch + j - across.before))
                 value = writer.load(
                     data.buffer, data.offset + dot([image, y, x, channel], data.strides), lanes
                 )
@@ -149,12 +150,23 @@ def _write_forth(
                 writer.store(out.buffer, dot([i, j, *slot, channel], out.strides), value, lanes)
 
 
-def _write_back(
-    writer: Writer, kernel: Kernel, place: list[Expr], products: View, slot: list[Expr], lanes: int
+def write_back(
+    writer: Writer,
+    kernel: Kernel,
+    matrix: Matrix,
+    place: list[Expr],
+    products: View,
+    slot: list[Expr],
+    lanes: int,
+    first: Expr = 0,
 ) -> None:
-    (image, row, column), points, (_, height, width, channels) = place, products.shape[0], kernel.out.shape
-    tile = points - 2
-    matrix = matrices(tile)[2]
+    """Transforms `slot` of each point's matrix into the tile at `place`, from its channel `first` on."""
+    (image, row, column), (points, *_, channels), (_, height, width, _) = (
+        place,
+        products.shape,
+        kernel.out.shape,
+    )
+    tile = len(matrix)
     with writer.loop(ceil_div(channels, lanes)) as step:
         channel = vector_start(writer, step, lanes, channels)
         halfway = writer.scratch(products.dtype, tile * points * lanes)
@@ -169,7 +181,7 @@ def _write_back(
             ]
             for j, value in enumerate(transform(writer, matrix, values)):
                 value = value if products.dtype == "float32" else tirx.shift_right(value, number(2, value))
-                position = [image, row * tile + i, column * tile + j, channel]
+                position = [image, row * tile + i, column * tile + j, first + channel]
 
                 def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
                     return view.offset + dot(position, view.strides), view.strides[-1]

@@ -35,13 +35,14 @@ def write_product(writer: Writer, kernel: Kernel, processor: Processor, **decisi
     assert isinstance(kernel.core, WinogradAxis)
     tile, (images, height, *across, width) = kernel.core.tile, kernel.out.shape
     matrix, grid = matrices(tile, group_taps(tile))[2], [images, ceil_div(height, tile), *across]
-    for sums in parted_sums(writer, kernel, kernel.core.product, width, processor, **decisions):
-        image, number, *place = map(writer.let, coordinates(sums.row, grid))
-        for n, value in enumerate(transform(writer, matrix, sums.parts)):
-            position = [image, number * tile + n, *place, sums.column]
+    blocks = parted_sums(writer, kernel, kernel.core.product, width, processor, **decisions)
+    for cell, parts in ((cell, block.parts(cell)) for block in blocks for cell in block.cells()):
+        image, number, *place = map(writer.let, coordinates(cell.row, grid))
+        for n, value in enumerate(transform(writer, matrix, parts)):
+            position = [image, number * tile + n, *place, cell.column]
 
             def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
                 return view.offset + dot(position, view.strides), view.strides[-1]
 
             with writer.when(not n >= height % tile > 0 or position[1] < height):
-                finish(writer, kernel, locate, sums.lanes, value)
+                finish(writer, kernel, locate, cell.lanes, value)

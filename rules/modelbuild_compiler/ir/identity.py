@@ -49,6 +49,7 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.WinogradBands: ("WinogradBands", ("tile", "windows")),
     cores.WinogradRows: ("WinogradRows", ("tile", "window")),
     cores.WinogradAxis: ("WinogradAxis", ("tile", "product")),
+    cores.WinogradPhases: ("WinogradPhases", ("tile",)),
     cores.StrassenInput: ("StrassenInput", ()),
     cores.StrassenProduct: ("StrassenProduct", ("product",)),
     cores.Chain: ("Chain", ("first", "second")),

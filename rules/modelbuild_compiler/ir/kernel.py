@@ -270,6 +270,13 @@ class WinogradAxis:
 
 
 @dataclass(frozen=True)
+class WinogradPhases:
+    """Multiplies the transformed tiles [side, side, tiles, K] of a stride of 2, and transforms the sums back."""
+
+    tile: int
+
+
+@dataclass(frozen=True)
 class StrassenInput:
     """Of data [rows, K] and factors [K], for each pair of rows: the seven sums of halves, then two scales."""
 
@@ -315,6 +322,7 @@ Core = (
     | WinogradBands
     | WinogradRows
     | WinogradAxis
+    | WinogradPhases
     | StrassenInput
     | StrassenProduct
     | Chain

@@ -11,13 +11,15 @@ from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel, Window
 from modelbuild_compiler.ir.view import Buffer, View
-from modelbuild_compiler.sizes import lower
+from modelbuild_compiler.sizes import Extent, lower
 from modelbuild_compiler.target.processor import CACHE_LINE
 
 #: Where the polynomials are evaluated, beside infinity. These lose fewer digits than 0, ±1, ±2.
 POINTS = {2: ("0", "1", "-1"), 4: ("0", "3/4", "-3/4", "3/2", "-3/2")}
 #: Those of a transform along one axis, with infinity.
 AXIS_POINTS = 6
+#: The tiles of a stride of 2, with their points.
+PHASED_TILES = {3: POINTS[2], 4: ("1", "-1", "1/2", "-1/2"), 5: POINTS[4]}
 #: The type of the products, by that of the data.
 SUMS = {"float32": "float32", "int16": "int32"}
 #: With fewer channels, the transforms cost more than the products save.
@@ -38,8 +40,23 @@ def points_of(tile: int) -> list[float]:
 
 @cache
 def matrices(tile: int, taps: int = 3) -> tuple[Matrix, Matrix, Matrix]:
-    """Toom and Cook's construction of the transforms of the data, of the weights, and back."""
-    points = points_of(tile + taps - 3)
+    """The transforms of the data, of the weights, and back."""
+    return _toom_cook(points_of(tile + taps - 3), tile, taps)
+
+
+@cache
+def phased_matrices(tile: int) -> tuple[Matrix, Matrix, Matrix]:
+    """The same for three taps at a stride of 2. The data's even positions come first, and the weights' odd tap.
+
+    The odd positions are given as the values at the finite points that are transformed back to them.
+    """
+    data, weights, back = _toom_cook([float(Fraction(point)) for point in PHASED_TILES[tile]], tile, 2)
+    both = np.zeros((2 * tile + 1,) * 2)
+    both[: tile + 1, ::2], both[tile + 1 :, 1::2] = data, np.linalg.inv(np.array(back)[:, :tile]).round(12)
+    return both.tolist(), [[0.0, 1.0, 0.0], *([first, 0.0, last] for first, last in weights)], back
+
+
+def _toom_cook(points: Sequence[float], tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
     others = [[q for q in points if q != p] for p in points]
     data = [[*np.poly(roots)[::-1].tolist(), 0.0] for roots in others] + [np.poly(points)[::-1].tolist()]
     weights = [
@@ -58,6 +75,12 @@ def group_taps(tile: int) -> int:
 def groups_of(window: Window, tile: int) -> int:
     """A group's taps lie a stride apart, so a run of taps has a group for each remainder of the stride."""
     return ceil_div(window.kernel, group_taps(tile) * window.stride) * window.stride
+
+
+def grid_of(kernel: Kernel, tile: int) -> tuple[Extent, Extent, Extent]:
+    """The images of a convolution's result, and the tiles down and across each."""
+    images, height, width, _ = kernel.out.shape
+    return images, ceil_div(height, tile), ceil_div(width, tile)
 
 
 def plain(dtype: str) -> formula.Formula:

@@ -92,6 +92,8 @@ def _multiply_adds(kernel: Kernel) -> tuple[Extent, bool]:
             return out.size * inputs[0].shape[-1], "int" in inputs[0].dtype
         case cores.WinogradAxis(product=product):
             return prod(product.rows_of(inputs[0])) * product.steps * out.shape[-1], False
+        case cores.WinogradPhases():
+            return inputs[0].size * out.shape[-1], False
         case cores.StrassenProduct(product=product):
             return prod(product.rows_of(inputs[0])) * product.steps * out.shape[-1] // 2, False
         case cores.Chain(first=first, second=second):

@@ -42,6 +42,7 @@ class Revision(IntEnum):
     CACHES = 3
     FEWER_PRODUCTS = 4
     RANGED_SLICES = 5
+    PHASES = 6
 
 
 LATEST = max(Revision)

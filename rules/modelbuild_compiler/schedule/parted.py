@@ -12,16 +12,16 @@ from modelbuild_compiler.schedule.context import Scheduling
 
 
 def schedule(
-    core: Contraction, inputs: tuple[View, ...], scheduling: Scheduling
+    core: Contraction, inputs: tuple[View, ...], scheduling: Scheduling, parts: int = 0
 ) -> tuple[tuple[View, ...], dict[str, int]]:
-    """Gives the inputs with the weights packed, and the decisions."""
+    """Gives the inputs with the weights packed, and the decisions. `parts` is for sums that are kept apart otherwise."""
     shape = (*core.rows_of(inputs[0]), inputs[1].shape[-1])
     whole = Kernel(core, inputs, plain("float32"), frame(shape, "float32", range(len(shape))))
     product = contraction.schedule(whole, scheduling.answered(lengthwise=0, inline=0))
     decisions = dict(product.schedule)
     del decisions["reduction_lanes"], decisions["inline"]
     # A block's sums wait in the cache until the last part has been added up.
-    held_bytes = core.windows[0].kernel * prod(shape[:-1]) * product.inputs[1].shape[-2] * 4
+    held_bytes = (parts or core.windows[0].kernel) * prod(shape[:-1]) * product.inputs[1].shape[-2] * 4
     cores = scheduling.processor.cores
     fewest = ceil_div(held_bytes, scheduling.processor.cache_bytes // 4)
     if decisions["blocks"] < fewest:

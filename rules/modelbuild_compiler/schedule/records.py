@@ -11,7 +11,7 @@ NO_KERNEL = (
 )
 BY_ELEMENT = "by_element"
 #: The decisions that older records lack, with the answers that give the code that those measured.
-ADDED = {BY_ELEMENT: 0, "slices": 0, "lookahead": 0, "winograd": 0, "strassen": 0, "interleave": 0}
+ADDED = dict.fromkeys((BY_ELEMENT, "slices", "lookahead", "winograd", "strassen", "interleave", "staged"), 0)
 _MOST_NAMED = 5
 
 

@@ -19,16 +19,19 @@ from modelbuild_compiler.schedule import (
     strassen,
     winograd,
     winograd_axis,
+    winograd_phases,
 )
 from modelbuild_compiler.schedule.context import LATEST, Chooser, Revision, Scheduling, by_rule, processor_for
 from modelbuild_compiler.schedule.requantizing import shortened
 from modelbuild_compiler.schedule.tying import look_up_in_copies
-from modelbuild_compiler.schedule.winograd_ways import ONE_AXIS, choose_way, without_room
+from modelbuild_compiler.schedule.winograd_ways import ONE_AXIS, PHASES, choose_way, without_room
 from modelbuild_compiler.target.processor import Processor
 
 
 def _by_algorithm(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     way = choose_way(kernel, scheduling)
+    if way > PHASES:
+        return winograd_phases.schedule(kernel, scheduling, way - PHASES)
     if way > ONE_AXIS:
         return winograd_axis.schedule(kernel, scheduling, way - ONE_AXIS)
     if way:

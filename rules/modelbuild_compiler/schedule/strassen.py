@@ -26,6 +26,8 @@ from modelbuild_compiler.schedule.context import Scheduling, scheduled
 
 #: With fewer, the additions and the larger weights cost more than a product saves.
 _FEWEST_ROWS, _FEWEST_CHANNELS = 48, 192
+#: In instructions, such as GELU's.
+_LONG_FORMULA = 20
 
 
 def is_chosen(kernel: Kernel, scheduling: Scheduling) -> bool:
@@ -45,6 +47,8 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     # A thread does best to multiply the sums that it made itself.
     by_rows = scheduling.preferring(slices=0, blocks=scheduling.processor.cores)
     inputs, decisions = parted.schedule(product, (pairs.split(1, count, half), summed), by_rows)
+    if scheduling.choose("staged", (0, 1), int(formula.cost(kernel.formula) >= _LONG_FORMULA)):
+        decisions["staged"] = 1
     forth = Kernel(StrassenInput(), (data, by_depth), plain("float32"), pairs)
     program.kernels.append(scheduled(forth, parallel=decisions["parallel"]))
     scale = formula.load(by_column.broadcast(kernel.out.shape))

@@ -24,9 +24,10 @@ from modelbuild_compiler.ir.kernel import (
 )
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
-from modelbuild_compiler.ir.winograd import SUMS, band_product, matrices, plain, planes
+from modelbuild_compiler.ir.winograd import SUMS, band_product, grid_of, matrices, plain
 from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
+from modelbuild_compiler.schedule.winograd_buffers import allocate_planes, in_rows, transformed_weights
 from modelbuild_compiler.schedule.winograd_ways import (
     EACH_CALL,
     IN_REGISTERS,
@@ -46,10 +47,12 @@ def schedule(kernel: Kernel, scheduling: Scheduling, way: int) -> Kernel:
     assert isinstance(kernel.core, Contraction)
     tile = way % EACH_CALL
     program, processor, (data, weights, *padding) = scheduling.program, scheduling.processor, kernel.inputs
-    images, height, width, columns = kernel.out.shape
-    depth, grid = data.shape[-1], (images, ceil_div(height, tile), ceil_div(width, tile))
+    depth, columns, grid = data.shape[-1], kernel.out.shape[-1], grid_of(kernel, tile)
     if data.dtype == "float32":
-        weights, padding = _transform_weights(program, weights, tile) if way == tile else weights, []
+        weights, padding = (
+            transformed_weights(program, weights, matrices(tile)[1]) if way == tile else weights,
+            [],
+        )
     parallel = int(processor.cores > 1)
     count = typical(prod(grid))
     bands = [
@@ -62,13 +65,13 @@ def schedule(kernel: Kernel, scheduling: Scheduling, way: int) -> Kernel:
         decisions = dict(product.schedule) | {"band": band, "parallel": parallel}
         return scheduled(replace(kernel, core=core, inputs=inputs), **decisions)
 
-    tiles = _allocate(program, (tile + 2, tile + 2, *grid, depth), data.dtype)
+    tiles = allocate_planes(program, (tile + 2, tile + 2, *grid, depth), data.dtype)
     forth = WinogradInput(tile, kernel.core.windows)
     program.kernels.append(Kernel(forth, (data, *padding), plain(data.dtype), tiles))
     if way > IN_SLICES:
         products = _in_slices(tiles, weights, scheduling, parallel)
     else:
-        products = _allocate(program, (tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
+        products = allocate_planes(program, (tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
         product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
         multiply = _product if way < IN_REGISTERS else _in_registers
         program.kernels.append(multiply(product, scheduling, parallel))
@@ -81,7 +84,7 @@ def _product(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
     tiles, packed = kernel.inputs
     if packed.shape[0] == tiles.shape[0]:
         return kernel
-    widened = _allocate(scheduling.program, (*tiles.shape[:2], *packed.shape[2:]), tiles.dtype)
+    widened = allocate_planes(scheduling.program, (*tiles.shape[:2], *packed.shape[2:]), tiles.dtype)
     widening = Kernel(WinogradWeights(), (packed,), plain(tiles.dtype), widened)
     scheduling.program.kernels.append(scheduled(widening, parallel=parallel))
     return replace(kernel, inputs=(tiles, widened))
@@ -89,7 +92,7 @@ def _product(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
 
 def _in_registers(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
     packed = _in_panels(scheduling.program, kernel.inputs[1], scheduling.processor.lanes)
-    tiles, out = _in_rows(kernel.inputs[0]), _in_rows(kernel.out)
+    tiles, out = in_rows(kernel.inputs[0]), in_rows(kernel.out)
     kernel = replace(kernel, core=WinogradProduct(), inputs=(tiles, packed), out=out)
     return scheduled(kernel, rows=min(IN_REGISTERS_ROWS, tiles.shape[2]), parallel=parallel)
 
@@ -112,8 +115,8 @@ def _in_slices(tiles: View, weights: View, scheduling: Scheduling, parallel: int
     usual = scheduling.revised(Revision.FEWER_PRODUCTS, int(processor.lanes == 16 or is_avx2), 0)
     lookahead = scheduling.choose("lookahead", (0, 1), usual)
     packed = _in_panels(program, weights, span, step.group)
-    products = _allocate(program, (*tiles.shape[:-1], packed.shape[0] * span), step.result)
-    product = Kernel(WinogradSlices(), (_in_rows(tiles), packed), plain(step.result), _in_rows(products))
+    products = allocate_planes(program, (*tiles.shape[:-1], packed.shape[0] * span), step.result)
+    product = Kernel(WinogradSlices(), (in_rows(tiles), packed), plain(step.result), in_rows(products))
     program.kernels.append(
         scheduled(product, rows=rows, slices=slices, parallel=parallel, lookahead=lookahead)
     )
@@ -128,17 +131,6 @@ def _in_panels(program: Program, weights: View, width: int, group: int = 1) -> V
         return program.dense(parts.permute([3, 2, 0, 1, 4]))
     packed = program.dense(parts.split(2, parts.shape[2] // group, group).permute([4, 2, 0, 1, 5, 3]))
     return View.dense(packed.buffer, (*packed.shape[:4], width * group))
-
-
-def _in_rows(view: View) -> View:
-    """With one axis for all the tiles."""
-    merged = view.reshape((*view.shape[:2], prod(view.shape[2:-1]), view.shape[-1]))
-    assert merged
-    return merged
-
-
-def _allocate(program: Program, shape: Sequence[int], dtype: str) -> View:
-    return planes(program.allocate(shape, dtype, static=False).buffer.number, shape, dtype)
 
 
 def _best_band(kernel: Kernel, tile: int, count: int, bands: Sequence[int], processor: Processor) -> int:
@@ -158,11 +150,3 @@ def _best_band(kernel: Kernel, tile: int, count: int, bands: Sequence[int], proc
         ) * weight_bytes / 4
 
     return min([0, *(n for n in bands if n >= 12 and n * tile_bytes <= processor.cache_bytes)], key=traffic)
-
-
-def _transform_weights(program: Program, weights: View, tile: int) -> View:
-    weights = program.dense(weights)
-    for axis in (0, 1):
-        taps = [weights.slice(axis, n, 1).splice(axis, axis + 1) for n in range(3)]
-        weights = program.weighed_sums(matrices(tile)[1], taps).move(0, axis)
-    return weights

@@ -5,6 +5,7 @@ transforms them in each call. For few tiles the product does that as it goes: in
 """
 
 from collections import Counter
+from math import prod
 
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import (
@@ -13,8 +14,8 @@ from modelbuild_compiler.ir.kernel import (
     symbols_in,
 )
 from modelbuild_compiler.ir.program import Program
-from modelbuild_compiler.ir.winograd import AXIS_POINTS, POINTS, groups_of, has_tiles
-from modelbuild_compiler.schedule import winograd_axis
+from modelbuild_compiler.ir.winograd import AXIS_POINTS, POINTS, grid_of, groups_of, has_tiles
+from modelbuild_compiler.schedule import winograd_axis, winograd_phases
 from modelbuild_compiler.schedule.context import LATEST, Revision, Scheduling
 from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.dot import integer_dot
@@ -37,6 +38,8 @@ _FEWEST_CHANNELS_FOR_FEW_TILES = 64
 EACH_CALL, IN_REGISTERS, IN_SLICES = 10, 20, 30
 #: Or plus this, for a transform along the first axis alone, whose weights are stored.
 ONE_AXIS = 40
+#: Or plus this, for both axes at a stride of 2. Those weights are stored too.
+PHASES = 50
 #: By how much transformed weights may enlarge a library: this share of all weights, or this many bytes.
 _ROOM_SHARE, _ROOM_BYTES = 0.08, 256 << 10
 #: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
@@ -50,8 +53,11 @@ def choose_way(kernel: Kernel, scheduling: Scheduling) -> int:
 
 
 def is_direct(kernel: Kernel, processor: Processor) -> bool:
-    """Whether the rule would have no use for Winograd's algorithm, given all the room."""
-    return not _best(kernel, _costs(kernel, processor), compact=False)
+    """Whether the rule would have no use for Winograd's algorithm, given all the room.
+
+    Which kernels are chained depends on it, and so do their ids. Therefore it goes by one revision for good.
+    """
+    return not _best(kernel, _costs(kernel, processor, Revision.RANGED_SLICES), compact=False)
 
 
 def vectors_in_slices(processor: Processor) -> int:
@@ -82,6 +88,8 @@ def _growth(kernel: Kernel, way: int) -> int:
     """In bytes."""
     assert isinstance(kernel.core, Contraction)
     weights = kernel.inputs[1]
+    if way > PHASES:
+        return weights.size * weights.itemsize * ((way - PHASES + 2) ** 2 - 9) // 9
     if way > ONE_AXIS:
         taps = AXIS_POINTS * groups_of(kernel.core.windows[0], way - ONE_AXIS)
         return weights.size * weights.itemsize * (taps - weights.shape[0]) // weights.shape[0]
@@ -96,7 +104,8 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
     if not weights.buffer.static or symbols_in([weights]) or kernel.out.buffer.static:
         return []
     if not has_tiles(kernel.core.windows, weights):
-        return [ONE_AXIS + tile for tile in winograd_axis.tiles_for(kernel, processor)]
+        one_axis = [ONE_AXIS + tile for tile in winograd_axis.tiles_for(kernel, processor)]
+        return one_axis + [PHASES + tile for tile in winograd_phases.tiles_for(kernel)]
     is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_FOR_FEW_TILES
 
     def in_slices(tile: int) -> list[int]:
@@ -118,14 +127,17 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
 
 
 def _tiles(kernel: Kernel, tile: int) -> int:
-    images, height, width, _ = map(typical, kernel.out.shape)
-    return images * ceil_div(height, tile) * ceil_div(width, tile)
+    return prod(map(typical, grid_of(kernel, tile)))
 
 
 def _costs(kernel: Kernel, processor: Processor, revision: Revision = LATEST) -> dict[int, float]:
     """Of the ways that the rule considers, in multiply-adds."""
     costs: dict[int, float] = {0: typical(kernel.out.size * kernel.steps)}
     for way in _ways(kernel, processor):
+        if way > PHASES:
+            if revision >= Revision.PHASES and way - PHASES <= winograd_phases.LARGEST_BY_RULE:
+                costs[way] = winograd_phases.cost(kernel, way - PHASES, processor)
+            continue
         if way > ONE_AXIS:
             if revision >= Revision.FEWER_PRODUCTS:
                 costs[way] = winograd_axis.cost(kernel, way - ONE_AXIS)

@@ -1,8 +1,8 @@
 """Users' tuning records are stored under kernels' ids and digests of their code, so neither may drift.
 
 identities.json holds the values of version 0.1.0, larger_records.json records that beat the rule's second
-revision, unfused_records.json those that beat its third, and ranged_records.json its fourth. A value that
-changes makes users' records of it obsolete.
+revision, unfused_records.json those that beat its third, ranged_records.json its fourth, and
+strided_records.json its fifth. A value that changes makes users' records of it obsolete.
 """
 
 import dataclasses
@@ -134,6 +134,25 @@ def test_records_keep_their_code_where_the_rule_now_slices_or_fetches_otherwise(
     )
     assert chosen == {key: each["decisions"] for key, each in released.items()}
     assert "for 3 of the kernels predate today's rule" in warning
+
+
+def strided_kernels():
+    graph = Graph()
+    for data, weights in [((1, 64, 56, 56), (128, 64, 3, 3)), ((1, 3, 96, 96), (64, 3, 7, 7))]:
+        graph.check(
+            graph.op("Conv", graph.input(*data), graph.weight(*weights), strides=[2, 2], pads=[1] * 4)
+        )
+    graph.check(graph.op("Gelu", graph.op("MatMul", graph.input(65, 384), graph.weight(384, 400))))
+    return tunable_kernels(split_model(graph.model()).graph, MACHINES["x86-64-v3"], {})
+
+
+def test_records_keep_their_code_where_a_stride_now_takes_winograds_algorithm():
+    released = json.loads(Path(__file__).with_name("strided_records.json").read_text())
+    chosen, (warning,) = applicable(
+        strided_kernels(), {key: [TuningResult(**r)] for key, r in released.items()}
+    )
+    assert chosen == {key: each["decisions"] for key, each in released.items()}
+    assert "for 1 of the kernels predate today's rule" in warning
 
 
 def test_all_that_tells_kernels_apart_is_in_their_ids():

@@ -98,10 +98,35 @@ def test_a_transform_along_one_axis_serves_any_rank_size_and_stride(tmp_path, de
 
 
 @pytest.mark.parametrize(
-    ("data", "weights", "stride"),
-    [((1, 3, 224, 224), (64, 3, 7, 7), 2), ((1, 16, 26, 26, 26), (32, 16, 3, 3, 3), 1)],
+    ("device", "way", "separate"),
+    [("host", 54, True), ("host", 55, False), ("raspberry-pi-5", 54, False), ("wasm", 53, False)],
 )
-def test_the_rule_multiplies_less_in_stems_and_volumes(data, weights, stride):
+def test_a_stride_of_two_gives_the_same_results_at_any_shape(tmp_path, device, way, separate):
+    graph = Graph(way)
+    # Tiles that overhang and overlap, padding on either side or none, and columns that fill no vector.
+    for images, depth, height, width, columns, pads in [
+        (1, 16, 29, 30, 16, [1] * 4),
+        (2, 19, 37, 29, 67, [0, 0, 1, 1]),
+        (1, 64, 56, 56, 128, [1] * 4),
+        (3, 33, 19, 41, 34, [0] * 4),
+    ]:
+        x, weights = graph.input(images, depth, height, width), graph.weight(columns, depth, 3, 3, scale=0.1)
+        x = graph.op("Conv", x, weights, graph.weight(columns), strides=[2, 2], pads=pads)
+        graph.check(graph.op("Relu", x))
+    records = at_random(graph, device, way)
+    manifest, _ = graph.verify(tmp_path, device, separate=separate, schedules=records)
+    assert manifest.kernels_tuned == 4
+
+
+@pytest.mark.parametrize(
+    ("data", "weights", "stride"),
+    [
+        ((1, 3, 224, 224), (64, 3, 7, 7), 2),
+        ((1, 16, 26, 26, 26), (32, 16, 3, 3, 3), 1),
+        ((1, 16, 65, 65), (128, 16, 3, 3), 2),
+    ],
+)
+def test_the_rule_multiplies_less_in_stems_volumes_and_strides(data, weights, stride):
     graph = Graph()
     graph.check(
         graph.op("Conv", graph.input(*data), graph.weight(*weights), strides=[stride] * (len(data) - 2))

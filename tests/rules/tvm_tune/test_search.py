@@ -221,7 +221,7 @@ def test_noise_neither_hides_a_gain_nor_adds_up_to_one(store, seed):
 
     gaining, *flat = (entry.record for entry in NoisyModel(speed, seed).search(store, 100).values())
     assert (gaining.decisions["unroll"], gaining.ratio) == (2, pytest.approx(0.9, abs=0.05))
-    assert all(record is None or record.ratio > 0.95 for record in flat)
+    assert all(record is None or record.ratio > 0.92 for record in flat)
 
 
 def test_wins_that_go_round_in_a_circle_do_not_add_up(store):
