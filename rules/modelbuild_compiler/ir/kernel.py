@@ -271,7 +271,7 @@ class WinogradAxis:
 
 @dataclass(frozen=True)
 class WinogradPhases:
-    """Multiplies the transformed tiles [side, side, tiles, K] of a stride of 2, and transforms the sums back."""
+    """Multiplies transformed tiles [side, side, tiles, K] of stride 2, and transforms the sums back."""
 
     tile: int
 

@@ -46,7 +46,7 @@ def matrices(tile: int, taps: int = 3) -> tuple[Matrix, Matrix, Matrix]:
 
 @cache
 def phased_matrices(tile: int) -> tuple[Matrix, Matrix, Matrix]:
-    """The same for three taps at a stride of 2. The data's even positions come first, and the weights' odd tap.
+    """The same for three taps at a stride of 2. First come the data's even positions, and the middle tap.
 
     The odd positions are given as the values at the finite points that are transformed back to them.
     """

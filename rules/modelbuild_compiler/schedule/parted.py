@@ -14,7 +14,7 @@ from modelbuild_compiler.schedule.context import Scheduling
 def schedule(
     core: Contraction, inputs: tuple[View, ...], scheduling: Scheduling, parts: int = 0
 ) -> tuple[tuple[View, ...], dict[str, int]]:
-    """Gives the inputs with the weights packed, and the decisions. `parts` is for sums that are kept apart otherwise."""
+    """Gives the inputs with the weights packed, and the decisions. `parts` overrules the first window."""
     shape = (*core.rows_of(inputs[0]), inputs[1].shape[-1])
     whole = Kernel(core, inputs, plain("float32"), frame(shape, "float32", range(len(shape))))
     product = contraction.schedule(whole, scheduling.answered(lengthwise=0, inline=0))

@@ -10,6 +10,8 @@ NO_KERNEL = (
     "there is no such kernel here. The model, `dims` or the compiler changed, or it is another model's"
 )
 BY_ELEMENT = "by_element"
+#: The decisions whose answers name algorithms. Those of the others are amounts.
+ALGORITHMS = ("winograd", "strassen")
 #: The decisions that older records lack, with the answers that give the code that those measured.
 ADDED = dict.fromkeys((BY_ELEMENT, "slices", "lookahead", "winograd", "strassen", "interleave", "staged"), 0)
 _MOST_NAMED = 5

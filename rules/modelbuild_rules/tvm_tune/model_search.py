@@ -10,7 +10,6 @@ record only now and then, by new races with the rule and with the record before 
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import reduce
 from itertools import count, islice, pairwise
 from typing import TYPE_CHECKING
 
@@ -18,9 +17,10 @@ import numpy as np
 
 from modelbuild.runtime.api import processor
 from modelbuild_rules.shared.schedules.entries import Decisions
+from modelbuild_rules.tvm_tune.effect import effect
 from modelbuild_rules.tvm_tune.isolation import Failure
 from modelbuild_rules.tvm_tune.progress import Progress
-from modelbuild_rules.tvm_tune.stopwatch import Run, required
+from modelbuild_rules.tvm_tune.stopwatch import required
 from modelbuild_rules.tvm_tune.surrogate import Gap
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class ModelSearch:
                     progress.space.observe(decisions, None)
                     progress.count(decisions, races, each)
                 else:
-                    gap = _gap(self._model.layers, races, i, tried)
+                    gap = effect(self._model.layers, races, i, tried)
                     self._note(i, decisions, self._leaders[i], gap.doubted(_ACCIDENT * gap.mean))
                     progress.count(decisions, gap.ratio * self._ratios[i], each)
 
@@ -174,7 +174,7 @@ class ModelSearch:
             if isinstance(timed, Failure):
                 continue
             for i in tried:
-                found[i] = _gap(self._model.layers, [seconds[::-1] for seconds in timed], i, tried)
+                found[i] = effect(self._model.layers, [seconds[::-1] for seconds in timed], i, tried)
                 self._note(i, self._leaders[i], tried[i], found[i])
         return found
 
@@ -215,25 +215,6 @@ class ModelSearch:
     def _elapsed(self) -> float:
         before, self._clock = self._clock, time.monotonic()
         return self._clock - before
-
-
-def effect(
-    layers: Sequence[str], seconds: np.ndarray, kernel: str, changed: Collection[str]
-) -> tuple[Run, Run]:
-    """A kernel's time after and before a change, given the seconds of [before or after, round, layer].
-
-    The first includes what its successors gained or lost, unless they were changed too.
-    """
-    own = [n for n, layer in enumerate(layers) if layer == kernel]
-    following = [n + 1 for n in own if n + 1 < len(layers) and layers[n + 1] not in changed]
-    before = seconds[0][:, own].sum(1)
-    after = before + (seconds[1] - seconds[0])[:, own + following].sum(1)
-    return Run([], np.maximum(after, before / 10).tolist()), Run([], before.tolist())
-
-
-def _gap(layers: Sequence[str], races: Sequence[np.ndarray], kernel: str, changed: Collection[str]) -> Gap:
-    effects = (effect(layers, seconds, kernel, changed) for seconds in races)
-    return reduce(Gap.joined, (Gap.of(np.divide(after.seconds, before.seconds)) for after, before in effects))
 
 
 def _unless_failed(races: Sequence[np.ndarray | Failure]) -> list[np.ndarray] | Failure:

@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 
+from modelbuild_compiler.schedule.records import ALGORITHMS
 from modelbuild_rules.shared.schedules.entries import Decisions
 from modelbuild_rules.tvm_tune.surrogate import SPREAD, Gap, predict
 
@@ -59,6 +60,11 @@ class Point:
     def alternatives(self) -> int:
         """About how many other schedules there are."""
         return math.prod(map(len, self.options.values())) - 1
+
+    @property
+    def is_plain_algorithm(self) -> bool:
+        """Whether it leaves the rule only in its algorithm."""
+        return self.departures.keys() <= set(ALGORITHMS)
 
     def neighbours(self, decide: Decide) -> Iterator["Point"]:
         for name, options in self.options.items():
@@ -167,7 +173,8 @@ class Space:
     ) -> list[Decisions]:
         """Unraced schedules that could well beat the leader; fewer than `count` once they run out.
 
-        Those that are `taken` are about to be raced anyway.
+        Other algorithms come first, since one's time says little of the next. Those that are `taken` are
+        about to be raced anyway.
         """
         leader, raced = leader or self.rule.decisions, list(self._raced)
         ranked = [raced[n] for n in np.argsort(self._predict(raced, leader)[0], kind="stable")]
@@ -182,7 +189,8 @@ class Space:
         chosen: dict[tuple[_Key, _Key], Gap] = {}
         while candidates and len(chosen) < count:
             mean, deviation = self._predict(candidates, leader, chosen)
-            best = int((mean - deviation).argmin())
+            is_later = [not self._points[key].is_plain_algorithm for key in candidates]
+            best = int(np.lexsort((mean - deviation, is_later))[0])
             # Taking the prediction as measured steers the rest of the batch elsewhere.
             chosen[candidates.pop(best), _key(leader)] = Gap(mean[best])
         return [self._points[key].decisions for key, _ in chosen]

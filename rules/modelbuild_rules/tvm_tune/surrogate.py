@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from modelbuild_compiler.schedule.records import ALGORITHMS
 from modelbuild_rules.shared.schedules.entries import Decisions
 
 SPREAD = 0.15
 #: How many decisions apart two schedules are before one's time says little about the other's.
 _REACH = 8.0
+#: Any two algorithms count as this many decisions apart, whatever their numbers.
+_TO_AN_ALGORITHM = 3.0
 #: Where memory happens to lie moves a whole race by about this much, however many rounds it has.
 _BETWEEN_RACES = 0.015
 #: Of a race whose rounds are not known.
@@ -25,12 +28,11 @@ class Gap(NamedTuple):
     variance: float = _USUAL_NOISE**2
 
     @classmethod
-    def of(cls, ratios: np.ndarray) -> "Gap":
-        """From the rounds of a race. One on a busy machine counts for less."""
-        logs = np.log(ratios)
-        middle = float(np.median(logs))
-        scatter = _MEDIAN_ERROR * float(np.median(np.abs(logs - middle)))
-        return cls(middle, _BETWEEN_RACES**2 + scatter**2 / len(logs))
+    def of(cls, rounds: np.ndarray, scale: float = 1) -> "Gap":
+        """From one race, of layers that take `scale` units of time. A busy machine's counts for less."""
+        middle = float(np.median(rounds))
+        scatter = _MEDIAN_ERROR * float(np.median(np.abs(rounds - middle)))
+        return cls(middle, (scale * _BETWEEN_RACES) ** 2 + scatter**2 / len(rounds))
 
     @property
     def ratio(self) -> float:
@@ -71,5 +73,7 @@ def _covariance(schedules: Sequence[Decisions], rows: np.ndarray) -> np.ndarray:
         # Any change to a decision is half a step, and doubling or halving it is a whole one.
         place = np.log2([1 + abs(decisions.get(name, 0)) for decisions in schedules])
         gap = np.abs(place[rows, None] - place)
-        distance += ((gap > 0) + np.minimum(gap, 1)) / 2
+        distance += (
+            _TO_AN_ALGORITHM * (gap > 0) if name in ALGORITHMS else ((gap > 0) + np.minimum(gap, 1)) / 2
+        )
     return np.asarray(SPREAD**2 * np.exp(-distance / _REACH))

@@ -13,10 +13,10 @@ from modelbuild_compiler.dims import Dims
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_rules.shared.schedules.entries import Entry
 from modelbuild_rules.shared.schedules.schedules_file import compiler_records
+from modelbuild_rules.tvm_tune.effect import effect
 from modelbuild_rules.tvm_tune.in_place import ModelInPlace
 from modelbuild_rules.tvm_tune.isolation import Failure
 from modelbuild_rules.tvm_tune.made_up import made_up_values
-from modelbuild_rules.tvm_tune.model_search import effect
 from modelbuild_rules.tvm_tune.stopwatch import Stopwatch, Workload
 
 with without_torch():
@@ -82,16 +82,12 @@ def best_records_in_place(
 
     if isinstance(races := timed(recorded), Failure):
         return races
-    choices, changed, together = (
-        [(recorded, ratio(races))],
-        {e.kernel for e in recorded},
-        np.concatenate(races, 1),
-    )
-    effects = (effect(model.layers, together, entry.kernel, changed) for entry in recorded)
+    choices, changed = [(recorded, ratio(races))], {entry.kernel for entry in recorded}
+    reached = {layer for layer, seconds in zip(model.layers, races[0][0, 0], strict=True) if seconds}
     gaining = [
-        entry
-        for entry, (after, before) in zip(recorded, effects, strict=True)
-        if not all(before.seconds) or after.over(before) < 1
+        e
+        for e in recorded
+        if e.kernel not in reached or effect(model.layers, races, e.kernel, changed).mean < 0
     ]
     if 0 < len(gaining) < len(recorded) and not isinstance(races := timed(gaining), Failure):
         choices.append((gaining, ratio(races)))

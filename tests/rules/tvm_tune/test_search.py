@@ -187,7 +187,7 @@ def test_in_a_model_a_kernel_is_charged_with_what_it_does_to_the_next(store):
         return 1 + {"2-8-1": 0.5, "2-6-1": -0.25}.get(codes["b"], 0) * (name == "c")
 
     entries = Model(speed).search(store, 100)
-    assert (entries["b"].record.code, entries["b"].record.ratio) == ("2-6-1", pytest.approx(0.8))
+    assert (entries["b"].record.code, entries["b"].record.ratio) == ("2-6-1", pytest.approx(0.8, abs=0.02))
     assert entries["a"].record is entries["c"].record is None
     assert [entry.spent.trials for entry in entries.values()] == [29] * 3
 
@@ -221,7 +221,28 @@ def test_noise_neither_hides_a_gain_nor_adds_up_to_one(store, seed):
 
     gaining, *flat = (entry.record for entry in NoisyModel(speed, seed).search(store, 100).values())
     assert (gaining.decisions["unroll"], gaining.ratio) == (2, pytest.approx(0.9, abs=0.05))
-    assert all(record is None or record.ratio > 0.92 for record in flat)
+    assert all(record is None or record.ratio > 0.94 for record in flat)
+
+
+def test_the_noise_of_a_long_layer_does_not_drown_the_short_one_before_it(store):
+    def speed(name, codes, rounds):
+        return 0.9 if name == "b" and codes["b"].endswith("-2") else 30 if name == "c" else 1
+
+    record = NoisyModel(speed, 0).search(store, 100)["b"].record
+    assert (record.decisions["unroll"], record.ratio) == (2, pytest.approx(0.9, abs=0.06))
+
+
+def test_one_slow_algorithm_does_not_keep_the_next_from_its_trial():
+    def decide(choose):
+        own = {name: choose(name, (1, 2, 4), 2) for name in ("vectors", "rows", "unroll")}
+        return {"winograd": choose("winograd", (0, 53, 54, 55), 0), **own}
+
+    space, tried = Space(decide), set()
+    for _ in range(3):
+        (decisions,) = space.propose(1)
+        space.observe(decisions, 1.3)
+        tried.add(decisions["winograd"])
+    assert tried == {53, 54, 55}
 
 
 def test_wins_that_go_round_in_a_circle_do_not_add_up(store):
