@@ -14,7 +14,7 @@ from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import Buffer
 from modelbuild_compiler.schedule.contraction import cached_blocks, cached_tiles, low_rows
 from modelbuild_compiler.sizes import Extent, larger, typical, varies
-from modelbuild_compiler.target.dot import dot_for, integer_dot
+from modelbuild_compiler.target.dot import dot_for, integer_dot, paired_dot
 from modelbuild_compiler.target.processor import Processor
 
 #: The number of the buffer in which a block's sums wait between slices. Winograd's bands have -1 and -2.
@@ -35,6 +35,7 @@ def write(
     parallel: int,
     slices: int = 0,
     lookahead: int = 0,
+    paired: int = 0,
     region: Region | None = None,
 ) -> None:
     assert isinstance(kernel.core, Contraction)
@@ -44,7 +45,7 @@ def write(
     step = (
         integer_dot(processor) if widened else dot_for(data.dtype, packed.dtype, processor, reduction_lanes)
     )
-    batch = kernel.core.batch
+    step, batch = paired_dot(processor) if paired else step, kernel.core.batch
     height, width = region.rows if region else prod(kernel.out.shape[batch:-1]), kernel.out.shape[-1]
     tiles, span = ceil_div(height, rows), vectors * step.lanes
     panels = ceil_div(region.columns, span) if region else packed.shape[batch]

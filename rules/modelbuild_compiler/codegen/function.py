@@ -11,6 +11,7 @@ from modelbuild_compiler.codegen import (
     contraction,
     grouped,
     ordering,
+    paired,
     pointwise,
     recurrence,
     reduction,
@@ -56,6 +57,7 @@ _WRITE: dict[type, Callable[..., None]] = {
     cores.WinogradPhases: winograd_phases.write,
     cores.StrassenInput: strassen.write_input,
     cores.StrassenProduct: strassen.write_product,
+    cores.PairedInput: paired.write_input,
     cores.Chain: chain.write,
 }
 

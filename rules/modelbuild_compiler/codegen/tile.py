@@ -5,15 +5,16 @@ panels of one tile's width, which the inner loop reads straight through. The dat
 each tap, every row of the tile points at its pixel, or at one row of padding that all share.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from math import prod
 
 from tvm import tirx
 
-from modelbuild_compiler.codegen import by_element
+from modelbuild_compiler.codegen import by_element, paired
 from modelbuild_compiler.codegen.arithmetic import add_lanes, finish, identity
 from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
 from modelbuild_compiler.codegen.writer import (
@@ -42,6 +43,8 @@ from modelbuild_compiler.target.processor import CACHE_LINE, STREAM_AHEAD
 
 #: The array, and the offset in it, of the K elements that a row reads at one tap.
 Source = tuple[tirx.Buffer | Buffer, Expr]
+#: A tile's sums, by row and vector.
+Totals = list[list[Variable]]
 
 
 def parts_of(writer: Writer, count: Expr, size: Expr) -> Expr:
@@ -67,6 +70,15 @@ class Share:
 
 
 @dataclass(frozen=True)
+class _Pass:
+    """One loop over a tile's sum, whose every turn takes `turn` steps."""
+
+    add_step: Callable[[Totals, list[Source], Expr, Expr], None]
+    turn: int
+    prefetches: bool = True
+
+
+@dataclass(frozen=True)
 class Tile:
     writer: Writer
     kernel: Kernel
@@ -86,14 +98,13 @@ class Tile:
         if step.by_element:
             return self._accumulate_by_element(share)
         totals, origin, depth = self._zeros(), self._origin(), self.core.depth // step.group
-        for mask, steps in self._passes(unroll):
-            with self._taps() as (tap, sources), writer.loop(depth // steps) as outer:
-                for inner in range(steps):
-                    k = outer * steps + inner
+        for each in self._passes(totals, unroll, True):
+            with self._taps() as (tap, sources):
+                for k, fetched in self._turns(each, depth, share):
                     position = writer.let(tap * depth + k)
-                    if share and mask is None and (count := share.steps_at(inner, steps)):
-                        self._prefetch(origin, self._panel_size, position, share, count)
-                    self._add_step(totals, sources, k, origin + position * self._pitch, mask)
+                    if share and fetched:
+                        self._prefetch(origin, self._panel_size, position, share, fetched)
+                    each.add_step(totals, sources, k, origin + position * self._pitch)
         values = [[total.value for total in sums] for sums in totals]
         return values if step.sum_lanes == step.lanes else [[add_lanes(writer, row)] for row in values]
 
@@ -110,13 +121,12 @@ class Tile:
         *taps, own = map(writer.let, coordinates(part, [*kernels, slices]))
         sources = [self._source(*self._corner(self._row(row)), taps) for row in range(self.rows)]
         origin = writer.let(self._origin() + part * (depth * self._pitch))
-        for mask, steps in self._passes(unroll):
-            with writer.loop(depth // steps) as outer:
-                for inner in range(steps):
-                    k = writer.let(outer * steps + inner)
-                    if share and mask is None and (count := share.steps_at(inner, steps)):
-                        self._prefetch(origin, depth * self._pitch, k, share, count)
-                    self._add_step(totals, sources, own * depth + k, origin + k * self._pitch, mask)
+        for each in self._passes(totals, unroll, part < 1):
+            for position, fetched in self._turns(each, depth, share):
+                k = writer.let(position)
+                if share and fetched:
+                    self._prefetch(origin, depth * self._pitch, k, share, fetched)
+                each.add_step(totals, sources, own * depth + k, origin + k * self._pitch)
         for offset, total in cells.items():
             writer.store(held, place + offset, total.value, step.lanes)
 
@@ -129,35 +139,86 @@ class Tile:
     def _panel_size(self) -> Extent:
         return prod(self.kernel.inputs[1].shape[self.core.batch + 1 :])
 
-    def _zeros(self) -> list[list[Variable]]:
+    def _zeros(self) -> Totals:
         zero = identity("add", self.step.result, self.step.sum_lanes)
         vectors = ceil_div(self.columns, self.step.lanes)
         return [[self.writer.variable(zero) for _ in range(vectors)] for _ in range(self.rows)]
 
-    def _passes(self, unroll: int) -> Iterator[tuple[Expr | None, int]]:
-        """The loops over the sum, each as a mask for its weights and the steps of one turn.
+    def _passes(self, totals: Totals, unroll: int, is_first: Expr) -> Iterator[_Pass]:
+        """The loops over the sum, or over a slice of it."""
+        if self.step.name == "pmaddubsw":
+            yield from self._bounded_passes(unroll)
+        elif self.step.name == "paired_fma":
+            yield from self._paired_passes(totals, unroll, is_first)
+        else:
+            yield _Pass(self._add_step, unroll)
 
-        Where the last input says that a pair of products could saturate, each half has a pass of its own.
-        """
-        if self.step.name != "pmaddubsw":
-            yield None, unroll
-            return
+    def _bounded_passes(self, unroll: int) -> Iterator[_Pass]:
+        """Where the last input says that a pair of products could saturate, each half has its own pass."""
         writer, lanes = self.writer, self.step.lanes
         excess = writer.let(writer.load(self.kernel.inputs[-1].buffer, 0))
         with writer.when(excess <= 0):
-            yield None, unroll
+            yield _Pass(self._add_step, unroll)
         with writer.when(excess > 0), writer.loop(2) as half:
             words = spread(tirx.const(0x00FF00FF, "int32") << cast(8 * half, "int32"), lanes)
-            yield writer.let(tirx.reinterpret(vector("int8", 4 * lanes), words)), 1
+            mask = writer.let(tirx.reinterpret(vector("int8", 4 * lanes), words))
+            yield _Pass(partial(self._add_step, mask=mask), 1, prefetches=False)
+
+    def _paired_passes(self, totals: Totals, unroll: int, is_first: Expr) -> Iterator[_Pass]:
+        """The last inputs have what pairing adds to each row, column and panel, negated.
+
+        Unless all that is finite, the terms are multiplied one by one.
+        """
+        writer, lanes, (*_, by_row, by_column, by_panel) = self.writer, self.step.lanes, self.kernel.inputs
+        rows = [writer.load(by_row.buffer, self._locate(by_row, row, 0)[0]) for row in range(self.rows)]
+        pairs = writer.let(paired.is_finite(sum(rows, writer.load(by_panel.buffer, self.panel))))
+        with writer.when(pairs):
+            with writer.when(is_first):
+                for n, sums in enumerate(zip(*totals, strict=True)):
+                    column = writer.load(by_column.buffer, self.panel * by_column.shape[1] + n * lanes, lanes)
+                    for total, row in zip(sums, rows, strict=True):
+                        total.set(spread(row, lanes) + column)
+            yield _Pass(self._add_pairs, unroll)
+        with writer.when(tirx.Not(pairs)):
+            yield _Pass(self._add_terms, 1)
+
+    def _turns(self, each: _Pass, depth: Extent, share: Share | None) -> Iterator[tuple[Expr, int]]:
+        """Writes a pass's loop. Gives each step, and for how many steps it prefetches."""
+        with self.writer.loop(depth // each.turn) as outer:
+            for inner in range(each.turn):
+                fetched = share.steps_at(inner, each.turn) if share and each.prefetches else 0
+                yield outer * each.turn + inner, fetched
+
+    def _step_start(self, start: Expr) -> Expr:
+        """Binds the offset of a step's weights, and fetches those that are `lookahead` steps on."""
+        start, packed = self.writer.let(start), self.kernel.inputs[1]
+        for line in range(0, self._pitch if self.lookahead else 0, CACHE_LINE // packed.itemsize):
+            self.writer.prefetch(packed.buffer, start + self.lookahead * self._pitch + line, level=1)
+        return start
+
+    def _add_pairs(self, totals: Totals, sources: list[Source], k: Expr, start: Expr) -> None:
+        writer, lanes, (data, packed, *_) = self.writer, self.step.lanes, self.kernel.inputs
+        start, terms = self._step_start(start), range(0, self._pitch, packed.shape[-1])
+        weights = [
+            [writer.let(writer.load(packed.buffer, start + term + n * lanes, lanes)) for term in terms]
+            for n in range(len(totals[0]))
+        ]
+        paired.add_step(
+            writer, totals, [(data.buffer, at + k * self.step.group) for _, at in sources], weights
+        )
+
+    def _add_terms(self, totals: Totals, sources: list[Source], k: Expr, start: Expr) -> None:
+        single = replace(self, step=replace(self.step, group=1), lookahead=0)
+        with self.writer.loop(self.step.group) as term:
+            own = start + term * self.kernel.inputs[1].shape[-1]
+            single._add_step(totals, sources, k * self.step.group + term, own)
 
     def _add_step(
-        self, totals: list[list[Variable]], sources: list[Source], k: Expr, start: Expr, mask: Expr | None
+        self, totals: Totals, sources: list[Source], k: Expr, start: Expr, mask: Expr | None = None
     ) -> None:
         """Multiplies step `k` of each row by the weights at `start`."""
         writer, step, (data, packed, *_) = self.writer, self.step, self.kernel.inputs
-        start, chunk = writer.let(start), step.lanes * step.group
-        for line in range(0, self._pitch if self.lookahead else 0, CACHE_LINE // packed.itemsize):
-            writer.prefetch(packed.buffer, start + self.lookahead * self._pitch + line, level=1)
+        start, chunk = self._step_start(start), step.lanes * step.group
         weights = [
             writer.let(widen(step, writer.load(packed.buffer, start + n * chunk, chunk)))
             for n in range(len(totals[0]))

@@ -113,6 +113,14 @@ class Writer:
         body = _sequence(self._blocks.pop())
         self._emit(tirx.AttrStmt(0, "compute_scope", ir.StringImm(self._name("apart")), body))
 
+    @contextmanager
+    def importing(self, source: str) -> Iterator[None]:
+        """Statements that may call the functions that this text of LLVM's defines."""
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self._emit(tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(source), body))
+
     def let(self, value: Expr) -> Expr:
         """Computes a value once, here."""
         if isinstance(value, int | Size | ir.Var | tirx.IntImm | tirx.FloatImm):
@@ -155,6 +163,10 @@ class Writer:
         """As an integer, so it may lie outside the buffer."""
         start = tirx.reinterpret("uint64", tirx.address_of(self._memory[buffer][0]))
         return start + tirx.Cast("uint64", index(offset * View.dense(buffer, ()).itemsize))
+
+    def place(self, buffer: Buffer, offset: Expr) -> Expr:
+        """A pointer to an element."""
+        return tirx.address_of(self._memory[buffer][index(offset)])
 
     def pointer(self, address: Expr, dtype: str) -> tirx.Buffer:
         """An array that starts at an address."""

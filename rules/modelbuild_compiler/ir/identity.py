@@ -52,6 +52,7 @@ FORMS: dict[type, tuple[str, tuple[str, ...]]] = {
     cores.WinogradPhases: ("WinogradPhases", ("tile",)),
     cores.StrassenInput: ("StrassenInput", ()),
     cores.StrassenProduct: ("StrassenProduct", ("product",)),
+    cores.PairedInput: ("PairedInput", ()),
     cores.Chain: ("Chain", ("first", "second")),
 }
 #: The decisions that records and ids have under another name.

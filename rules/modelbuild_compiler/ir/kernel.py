@@ -289,6 +289,14 @@ class StrassenProduct:
 
 
 @dataclass(frozen=True)
+class PairedInput:
+    """Of data [rows, K] and factors [K], each row scaled and padded, then 0, minus its pairs' sum, its scale.
+
+    A third input, as long as the padded row, is 1 where a pair starts and else 0.
+    """
+
+
+@dataclass(frozen=True)
 class Chain:
     """Two kernels, of which the second alone reads the first's result. It takes no formula.
 
@@ -325,6 +333,7 @@ Core = (
     | WinogradPhases
     | StrassenInput
     | StrassenProduct
+    | PairedInput
     | Chain
 )
 _WITHOUT_FORMULA = (

@@ -45,11 +45,13 @@ _NEAR_SLICES, _FAR_SLICES = _Slicing(24 << 10, 20 << 10), _Slicing(64 << 10, 96 
 _RANGED_SLICES_BYTES = 32 << 10
 
 
-def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
+def schedule(kernel: Kernel, scheduling: Scheduling, paired: Dot | None = None) -> Kernel:
+    """With the step of a `paired` product, weights are packed as for plain steps."""
     assert isinstance(kernel.core, Contraction)
     data, weights, *padding = kernel.inputs
     reduction_lanes = _reduction_lanes(kernel, scheduling)
     step, processor, style = _step(kernel, scheduling, reduction_lanes)
+    step = paired or step
     all_rows, steps = prod(kernel.out.shape[kernel.core.batch : -1]), typical(kernel.steps)
     # Where sizes vary, a tile serves the larger ones too.
     height = max(typical(all_rows), min(upper(all_rows), _MOST_ROWS))
@@ -110,7 +112,9 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     inline = 0 if slices or varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)
 
-    packed = pack(scheduling.program, weights, vectors * step.lanes, step.group, kernel.core.batch)
+    packed = pack(
+        scheduling.program, weights, vectors * step.lanes, 1 if paired else step.group, kernel.core.batch
+    )
     checks = [excess_of_pairs(scheduling.program, packed)] if step.name == "pmaddubsw" else []
     kernel = replace(kernel, inputs=(data, packed, *padding, *checks))
     return scheduled(

@@ -11,6 +11,7 @@ from modelbuild_compiler.schedule import (
     chain,
     contraction,
     grouped,
+    paired,
     pointwise,
     recurrence,
     reduction,
@@ -36,8 +37,10 @@ def _by_algorithm(kernel: Kernel, scheduling: Scheduling) -> Kernel:
         return winograd_axis.schedule(kernel, scheduling, way - ONE_AXIS)
     if way:
         return winograd.schedule(kernel, scheduling, way)
-    algorithm = strassen.schedule if strassen.is_chosen(kernel, scheduling) else contraction.schedule
-    return algorithm(kernel, scheduling)
+    for algorithm in strassen, paired:
+        if algorithm.is_chosen(kernel, scheduling):
+            return algorithm.schedule(kernel, scheduling)
+    return contraction.schedule(kernel, scheduling)
 
 
 _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
@@ -63,7 +66,7 @@ _SCHEDULE: dict[type, Callable[[Kernel, Scheduling], Kernel]] = {
 def schedule_program(lowered: Program, processor: Processor, choosers: Mapping[Kernel, Chooser]) -> Program:
     """`choosers` are by anonymous kernel. The rule decides for the others."""
     program = lowered.for_scheduling()
-    compact = without_room(lowered, processor)
+    compact = without_room(lowered, processor) | paired.sharing_weights(lowered, processor)
     for kernel in lowered.kernels:
         if isinstance(kernel, Kernel) and screening.is_head(lowered, kernel):
             scheduling = Scheduling(program, processor, by_rule)

@@ -23,7 +23,7 @@ _INTEGER_DOTS = {
 GROUPED_DATA = 32
 #: About the most products that are summed in float16. The error grows as the root of their number.
 HALF_STEPS = 64
-_PLAIN = ("fma", "half_fma", "reduction_fma", "smlal")
+_PLAIN = ("fma", "half_fma", "reduction_fma", "paired_fma", "smlal")
 _INTRINSICS = {
     ("vnni", 16): "llvm.x86.avx512.vpdpbusd.512",
     ("vnni", 8): "llvm.x86.avx512.vpdpbusd.256",
@@ -60,6 +60,9 @@ class Dot:
 
     def most_rows(self, vectors: int) -> int:
         """Of a tile that is `vectors` wide, and stays in registers."""
+        if self.name == "paired_fma":
+            # Beside a step's weights and one row's data, two registers hold the factors of a pair.
+            return (self.registers - self.group * (vectors + 1) - 2) // vectors
         if not self.by_element:
             return (self.registers - vectors - 1) // vectors
         # Each row keeps its data in a register. The weights pass through a few, as LLVM loads them ahead.
@@ -111,6 +114,11 @@ def _integer_dot(name: str, processor: Processor) -> Dot:
         # Eight weights widen to one register, and feed two registers of sums.
         return Dot(name, data, "int32", 2 * processor.lanes, group, processor.registers // 2)
     return Dot(name, data, "int32", processor.lanes, group, processor.registers - (name == "pmaddwd"))
+
+
+def paired_dot(processor: Processor) -> Dot:
+    """Three terms in two multiplications and two additions."""
+    return Dot("paired_fma", "float32", "float32", processor.lanes, 3, processor.registers)
 
 
 def grouped_dot(processor: Processor, bits: int) -> Dot:

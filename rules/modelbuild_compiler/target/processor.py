@@ -31,6 +31,8 @@ class Processor:
     by_element: bool = False
     #: Whether its fastest products of bytes are added in pairs in 16 bits, where they may saturate.
     sums_byte_pairs: bool = False
+    #: Whether it adds as many vectors of 16 floats as it multiplies, at the same time.
+    adds_beside: bool = False
 
     @property
     def lanes(self) -> int:
@@ -53,7 +55,9 @@ def processor_of(machine: Machine) -> Processor:
     halves = machine.triple.startswith("aarch64") or "f16c" in features
     processor = _by_instructions(machine, features)
     pairs = processor.integer_dot == "pmaddwd" and "avx2" in features
-    return replace(processor, converts_halves=halves, sums_byte_pairs=pairs)
+    # Only AMD's have SSE4a. Intel's add such vectors in their multipliers.
+    adds_beside = processor.lanes == 16 and "sse4a" in features
+    return replace(processor, converts_halves=halves, sums_byte_pairs=pairs, adds_beside=adds_beside)
 
 
 def _by_instructions(machine: Machine, features: Collection[str]) -> Processor:
