@@ -20,17 +20,23 @@ from modelbuild_compiler.codegen.writer import (
 )
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel
-from modelbuild_compiler.ir.paired import EXPONENT_BITS, GREATEST_SCALE_BITS, LEAST_SCALE_BITS, TERMS
+from modelbuild_compiler.ir.paired import (
+    EXPONENT_BITS,
+    GREATEST_SCALE_BITS,
+    LEAST_SCALE_BITS,
+    PAIRS_AT,
+    SCALE_AT,
+    TERMS,
+)
 from modelbuild_compiler.ir.view import Buffer
 from modelbuild_compiler.target.processor import Processor
 
 _MAGNITUDE_BITS = 0x7FFFFFFF
-#: LLVM would always take `vbroadcastss`, which on Zen passes through an adder and costs most of the gain.
-_BROADCAST = "modelbuild_broadcast"
-_BROADCAST_SOURCE = f"""
-define linkonce_odr hidden <16 x float> @{_BROADCAST}(ptr %at) alwaysinline "target-features"="+avx512f" {{
-  %all = call <16 x float> asm "vpbroadcastd $1, $0", "=v,*m"(ptr elementtype(float) %at) #0
-  ret <16 x float> %all
+#: LLVM would always take `vbroadcastss`, which on Zen 4 passes through an adder and costs most of the gain.
+_BROADCAST = """
+define linkonce_odr hidden <{lanes} x float> @{name}(ptr %at) alwaysinline {{
+  %all = call <{lanes} x float> asm "vpbroadcastd $1, $0", "=v,*m"(ptr elementtype(float) %at) #0
+  ret <{lanes} x float> %all
 }}
 attributes #0 = {{ nounwind willreturn memory(argmem: read) }}
 """
@@ -69,9 +75,11 @@ def write_input(writer: Writer, kernel: Kernel, processor: Processor, parallel: 
         with writer.loop(width // lanes) as step:
             first, second = (writer.load(out.buffer, origin + step * lanes + n, lanes) for n in range(2))
             total.set(first * writer.load(firsts.buffer, step * lanes, lanes) * second + total.value)
-        writer.store(out.buffer, origin + width + 1, _combined(writer, tirx.Add, total.value) * -1.0)
+        writer.store(out.buffer, origin + width + PAIRS_AT, _combined(writer, tirx.Add, total.value) * -1.0)
         # A row of zeros would else give the rounding errors of the weights' pairs.
-        writer.store(out.buffer, origin + width + 2, tirx.Select(greatest > 0, scale, number(0, scale)))
+        writer.store(
+            out.buffer, origin + width + SCALE_AT, tirx.Select(greatest > 0, scale, number(0, scale))
+        )
 
 
 def _combined(writer: Writer, combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
@@ -98,10 +106,11 @@ def add_step(
     weights: Sequence[Sequence[Expr]],
 ) -> None:
     """Each row's three terms start at its offset. `weights` has three for each vector of the tile."""
-    with writer.importing(_BROADCAST_SOURCE):
+    lanes, name = lanes_of(totals[0][0].value), "modelbuild_broadcast"
+    with writer.importing(_BROADCAST.format(lanes=lanes, name=name)):
         for (data, offset), sums in zip(rows, totals, strict=True):
             places = (writer.place(data, offset + n) for n in range(TERMS))
-            a, b, c = (writer.let(tirx.call_pure_extern("float32x16", _BROADCAST, at)) for at in places)
+            a, b, c = (writer.let(tirx.call_pure_extern(vector("float32", lanes), name, at)) for at in places)
             for total, (x, y, z) in zip(sums, weights, strict=True):
                 total.set(c * z + total.value)
                 total.set(writer.let(a + y) * writer.let(b + x) + total.value)

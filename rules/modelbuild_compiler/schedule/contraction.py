@@ -11,7 +11,7 @@ from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
 from modelbuild_compiler.schedule.packing import excess_of_pairs, pack
 from modelbuild_compiler.schedule.requantizing import is_brief
 from modelbuild_compiler.sizes import Extent, typical, upper, varies
-from modelbuild_compiler.target.dot import Dot, dot_for
+from modelbuild_compiler.target.dot import Dot, dot_for, paired_dot
 from modelbuild_compiler.target.processor import Processor
 
 #: Each row of a tile needs an address register.
@@ -45,13 +45,13 @@ _NEAR_SLICES, _FAR_SLICES = _Slicing(24 << 10, 20 << 10), _Slicing(64 << 10, 96 
 _RANGED_SLICES_BYTES = 32 << 10
 
 
-def schedule(kernel: Kernel, scheduling: Scheduling, paired: Dot | None = None) -> Kernel:
-    """With the step of a `paired` product, weights are packed as for plain steps."""
+def schedule(kernel: Kernel, scheduling: Scheduling, paired: bool = False) -> Kernel:
+    """The tiles of a `paired` product need more inputs, which its caller adds."""
     assert isinstance(kernel.core, Contraction)
     data, weights, *padding = kernel.inputs
     reduction_lanes = _reduction_lanes(kernel, scheduling)
     step, processor, style = _step(kernel, scheduling, reduction_lanes)
-    step = paired or step
+    step, style = (paired_dot(processor), {"paired": 1}) if paired else (step, style)
     all_rows, steps = prod(kernel.out.shape[kernel.core.batch : -1]), typical(kernel.steps)
     # Where sizes vary, a tile serves the larger ones too.
     height = max(typical(all_rows), min(upper(all_rows), _MOST_ROWS))
@@ -112,9 +112,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling, paired: Dot | None = None) 
     inline = 0 if slices or varies(kernel.out.shape[-1]) else scheduling.choose("inline", (0, 1), int(short))
     parallel = scheduling.parallel(kernel)
 
-    packed = pack(
-        scheduling.program, weights, vectors * step.lanes, 1 if paired else step.group, kernel.core.batch
-    )
+    packed = pack(scheduling.program, weights, vectors * step.lanes, step, kernel.core.batch)
     checks = [excess_of_pairs(scheduling.program, packed)] if step.name == "pmaddubsw" else []
     kernel = replace(kernel, inputs=(data, packed, *padding, *checks))
     return scheduled(

@@ -8,17 +8,23 @@ from modelbuild_compiler.ir.kernel import Reduction
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.schedule.tying import in_panels
+from modelbuild_compiler.target.dot import Dot
 
 
-def pack(program: Program, weights: View, width: int, group: int, batch: int) -> View:
-    """[batch, taps, K, N] becomes [batch, N / width, taps, K / group, width, group]."""
-    shared = weights
+def pack(program: Program, weights: View, width: int, step: Dot, batch: int) -> View:
+    """[batch, taps, K, N] becomes [batch, N / width, taps, K / group, width, group].
+
+    A paired step has a vector for each term, so its last two axes change places.
+    """
+    shared, group = weights, step.group
     for axis in range(batch):
         shared = shared.slice(axis, 0, 1) if shared.strides[axis] == 0 else shared
     padded = program.pad_end(shared, -1, width)
     *_, depth, columns = padded.shape
     last = padded.rank - 1
     parts = padded.split(last, columns // width, width).split(last - 1, depth // group, group)
+    if step.name == "paired_fma":
+        return program.dense(parts.move(last + 1, batch))
     packed = program.dense(parts.move(last, -1).move(last, batch))
     if weights.rank == 2 and weights.buffer.static and packed.buffer != weights.buffer:
         program.copies[weights] = partial(in_panels, program, weights, packed)

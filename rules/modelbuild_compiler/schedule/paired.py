@@ -18,20 +18,26 @@ from modelbuild_compiler.ir import formula
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.formula import Value
 from modelbuild_compiler.ir.kernel import Contraction, Kernel, PairedInput, Reduction, symbols_in
-from modelbuild_compiler.ir.paired import EXPONENT_BITS, GREATEST_SCALE_BITS, LEAST_SCALE_BITS, TERMS
+from modelbuild_compiler.ir.paired import (
+    EXPONENT_BITS,
+    GREATEST_SCALE_BITS,
+    LEAST_SCALE_BITS,
+    PAIRS_AT,
+    SCALE_AT,
+    TERMS,
+)
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import plain
 from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
 from modelbuild_compiler.sizes import typical
-from modelbuild_compiler.target.dot import paired_dot
 from modelbuild_compiler.target.processor import Processor
 
 #: With fewer, scaling the data costs more than pairing can save.
 _FEWEST_ROWS, _FEWEST_CHANNELS = 16, 64
 #: What the rule asks for, as the gain is small while another thread shares the core.
-_USUAL_DEPTH, _USUAL_COLUMNS = 128, 256
+_USUAL_DEPTH, _USUAL_COLUMNS = 96, 128
 #: A sum of this many terms is padded further, so that it can be cut into this many slices.
 _LONG_SUM, _MOST_SLICES = 1024, 8
 #: Beside weights of about 1. A column is paired unless one is huge, or this share are tiny or whole numbers.
@@ -58,41 +64,27 @@ def sharing_weights(program: Program, processor: Processor) -> set[Kernel]:
 def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     program, lanes = scheduling.program, scheduling.processor.lanes
     data, weights = kernel.inputs
-    scaled, by_depth, by_column = _scaled(program, weights)
-    padded = program.pad_end(scaled, 0, TERMS * (_MOST_SLICES if weights.shape[0] >= _LONG_SUM else 1))
-    depth, width = padded.shape[0], ceil_div(padded.shape[0], lanes) * lanes
-    rows = program.allocate((*data.shape[:-1], width + lanes), "float32", static=False)
-    terms, row_pairs, by_row = (
-        rows.slice(rows.rank - 1, *part) for part in ((0, depth), (width + 1, 1), (width + 2, 1))
-    )
+    near_one, by_depth, by_column = _scaled(program, weights)
+    padded = program.pad_end(near_one, 0, TERMS * (_MOST_SLICES if weights.shape[0] >= _LONG_SUM else 1))
+    depth = padded.shape[0]
+    firsts = program.constant((np.arange(ceil_div(depth, lanes) * lanes) % TERMS == 0).astype("float32"))
+    rows = program.allocate((*data.shape[:-1], firsts.size + lanes), "float32", static=False)
+    terms = rows.slice(rows.rank - 1, 0, depth)
+    row_pairs, by_row = (rows.slice(rows.rank - 1, firsts.size + n, 1) for n in (PAIRS_AT, SCALE_AT))
 
-    factors = [formula.load(view.broadcast(kernel.out.shape)) for view in (by_column, by_row)]
-    restored = formula.rewritten(
-        kernel.formula, lambda v: v * factors[0] * factors[1] if v.term.op == "core" else v
-    )
+    first, second = (formula.load(view.broadcast(kernel.out.shape)) for view in (by_column, by_row))
+    restored = formula.rewritten(kernel.formula, lambda v: v * first * second if v.term.op == "core" else v)
     product = Kernel(Contraction(0, (), depth), (terms, padded), restored, kernel.out)
-    product = contraction.schedule(product, scheduling, paired_dot(scheduling.processor))
-    decisions, (panels, _, span, _) = dict(product.schedule), product.inputs[1].shape
-    firsts = program.constant((np.arange(width) % TERMS == 0).astype("float32"))
+    product = contraction.schedule(product, scheduling.preferring(inline=0), paired=True)
     forth = Kernel(PairedInput(), (data, by_depth, firsts), plain("float32"), rows)
-    program.kernels.append(scheduled(forth, parallel=decisions["parallel"]))
+    program.kernels.append(scheduled(forth, parallel=dict(product.schedule)["parallel"]))
 
-    column_pairs = program.pad_end(_column_pairs(program, weights, padded), 0, span).split(0, panels, span)
+    panels, *_, span = product.inputs[1].shape
+    column_pairs = program.pad_end(_pairs_of_columns(program, weights, padded), 0, span).split(
+        0, panels, span
+    )
     panel_pairs = program.run(Reduction("add", plain("float32")), [column_pairs], plain("float32"), [panels])
-    packed = View.dense(product.inputs[1].buffer, (panels, depth // TERMS, TERMS, span))
-    inputs = (terms, packed, row_pairs, column_pairs, panel_pairs)
-    return scheduled(replace(product, inputs=inputs), **decisions, paired=1)
-
-
-def _suits(kernel: Kernel, processor: Processor) -> bool:
-    if not processor.adds_beside or not isinstance(kernel.core, Contraction):
-        return False
-    data, weights, *_ = kernel.inputs
-    if kernel.core.batch or kernel.core.windows or kernel.out.buffer.static or symbols_in([weights]):
-        return False
-    if not weights.buffer.static or {data.dtype, weights.dtype} != {"float32"} or 0 in weights.strides:
-        return False
-    return min(weights.shape) >= _FEWEST_CHANNELS and typical(prod(data.shape[:-1])) >= _FEWEST_ROWS
+    return replace(product, inputs=(*product.inputs, row_pairs, column_pairs, panel_pairs))
 
 
 def _scaled(program: Program, weights: View) -> tuple[View, View, View]:
@@ -106,28 +98,40 @@ def _scaled(program: Program, weights: View) -> tuple[View, View, View]:
     mean = Reduction("add", (finite * (1 / depth)).formula())
     by_column = program.run(mean, [weights.move(0, 1)], _scale().formula(), [columns])
 
-    mean = Reduction("add", (finite / formula.core("float32", 1)).formula())
+    total = Reduction("add", (finite / formula.core("float32", 1)).formula())
     signs = program.constant(np.where(np.arange(depth) % (2 * TERMS), 1, -1).astype("float32"))
     signed = (_scale(1 / columns) * formula.load(signs)).formula()
-    by_depth = program.run(mean, [weights, by_column.broadcast(weights.shape)], signed, [depth])
-    scaled = program.compute(lambda x, n, k: x / n / k, weights, by_column, by_depth.splice(1, 1, [1]))
-    return scaled, by_depth, by_column
+    by_depth = program.run(total, [weights, by_column.broadcast(weights.shape)], signed, [depth])
+    near_one = program.compute(lambda x, n, k: x / n / k, weights, by_column, by_depth.splice(1, 1, [1]))
+    return near_one, by_depth, by_column
 
 
-def _scale(factor: float = 1) -> Value:
-    """The power of two below a sum times `factor`. Both it and its inverse are normal numbers."""
-    exponent = (formula.core("float32") * factor).reinterpret("int32").apply("bitwise_and", EXPONENT_BITS)
-    return exponent.clip(LEAST_SCALE_BITS, GREATEST_SCALE_BITS).reinterpret("float32")
-
-
-def _column_pairs(program: Program, weights: View, padded: View) -> View:
-    """For each column, minus the sum of the products of its pairs. It is NaN if the column is not paired."""
+def _pairs_of_columns(program: Program, weights: View, padded: View) -> View:
+    """Minus the sum of the products of each one's pairs, or NaN if it is not to be paired."""
     depth, columns = weights.shape
     first, second = (formula.core("float32", n) for n in range(2))
     is_odd = (second.apply("abs") < _TINY).apply("logical_or", first.apply("equal", first.apply("round")))
     odd = Reduction("add", (second.apply("abs") < _HUGE).select(is_odd.cast("float32"), depth).formula())
     sides = [view.move(0, 1) for view in (weights, padded.slice(0, 0, depth))]
     count = formula.load(program.run(odd, sides, plain("float32"), [columns]))
+
     pairs = [padded.slice(0, n, padded.shape[0] // TERMS, TERMS).move(0, 1) for n in range(2)]
-    result = (count < depth * _MOST_ODD).select(first.apply("negative"), nan)
-    return program.run(Reduction("add", (first * second).formula()), pairs, result.formula(), [columns])
+    result = (count < depth * _MOST_ODD).select(first.apply("negative"), nan).formula()
+    return program.run(Reduction("add", (first * second).formula()), pairs, result, [columns])
+
+
+def _suits(kernel: Kernel, processor: Processor) -> bool:
+    if not processor.adds_beside or not isinstance(kernel.core, Contraction):
+        return False
+    data, weights, *_ = kernel.inputs
+    if kernel.core.batch or kernel.core.windows or kernel.out.buffer.static or symbols_in([weights]):
+        return False
+    if not weights.buffer.static or {data.dtype, weights.dtype} != {"float32"} or 0 in weights.strides:
+        return False
+    return min(weights.shape) >= _FEWEST_CHANNELS and typical(prod(data.shape[:-1])) >= _FEWEST_ROWS
+
+
+def _scale(factor: float = 1) -> Value:
+    """The power of two below a sum times `factor`. Both it and its inverse are normal numbers."""
+    exponent = (formula.core("float32") * factor).reinterpret("int32").apply("bitwise_and", EXPONENT_BITS)
+    return exponent.clip(LEAST_SCALE_BITS, GREATEST_SCALE_BITS).reinterpret("float32")

@@ -31,7 +31,7 @@ class Processor:
     by_element: bool = False
     #: Whether its fastest products of bytes are added in pairs in 16 bits, where they may saturate.
     sums_byte_pairs: bool = False
-    #: Whether it adds as many vectors of 16 floats as it multiplies, at the same time.
+    #: Whether it adds as many vectors of floats as it multiplies, at the same time.
     adds_beside: bool = False
 
     @property
@@ -55,9 +55,14 @@ def processor_of(machine: Machine) -> Processor:
     halves = machine.triple.startswith("aarch64") or "f16c" in features
     processor = _by_instructions(machine, features)
     pairs = processor.integer_dot == "pmaddwd" and "avx2" in features
-    # Only AMD's have SSE4a. Intel's add such vectors in their multipliers.
-    adds_beside = processor.lanes == 16 and "sse4a" in features
-    return replace(processor, converts_halves=halves, sums_byte_pairs=pairs, adds_beside=adds_beside)
+    return replace(
+        processor, converts_halves=halves, sums_byte_pairs=pairs, adds_beside=_adds_beside(features)
+    )
+
+
+def _adds_beside(features: Collection[str]) -> bool:
+    """Only AMD's have SSE4a. With AVX2 they have the adders too, but cannot issue enough instructions."""
+    return "avx512bw" in features and "sse4a" in features
 
 
 def _by_instructions(machine: Machine, features: Collection[str]) -> Processor:
