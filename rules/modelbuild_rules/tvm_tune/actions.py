@@ -26,7 +26,7 @@ from modelbuild_rules.tvm_tune.model_search import ModelSearch
 from modelbuild_rules.tvm_tune.obsolete import IN_THE_WAY, predecessors
 from modelbuild_rules.tvm_tune.progress import Progress
 from modelbuild_rules.tvm_tune.search import SCREENING_ROUNDS, KernelSearch, give_the_rules_results
-from modelbuild_rules.tvm_tune.space import Experience, Point, Space, starting_from
+from modelbuild_rules.tvm_tune.space import Experience, Point, Space, alternatives, starting_from
 from modelbuild_rules.tvm_tune.steps import (
     CollectArguments,
     CollectResults,
@@ -114,7 +114,7 @@ def survey(context: Context) -> None:
     warn_of_unused_dims(context, tuner.graph, args.dims)
     with compiler_errors():
         kernels = tunable_kernels(tuner.graph, tuner.machine, args.dims)
-    kernels = [kernel for kernel in kernels if _rule(kernel).alternatives]
+    kernels = [kernel for kernel in kernels if alternatives(kernel.decide)]
     footprint = _footprint(tuner.graph)
     stored = {k.id: tuner.store.entry(tuner.hardware, (k.id, k.rule_code())) for k in kernels}
     timed = {e.kernel: e for e in _time_rules(tuner, [k for k in kernels if not stored[k.id]], footprint)}
@@ -124,7 +124,7 @@ def survey(context: Context) -> None:
         raise ActionError(f"no kernel could be timed on '{tuner.device.name}', so nothing is tuned:{reasons}")
     obsolete = _obsolete(tuner, kernels, entries, list(timed.values()))
     claims = [
-        Claim(entry, kernel.calls, 0 if kernel.id in obsolete else _rule(kernel).alternatives)
+        Claim(entry, kernel.calls, 0 if kernel.id in obsolete else alternatives(kernel.decide))
         for kernel, entry in zip(kernels, entries, strict=True)
     ]
     shares = share(Effort(trials=args.trials, seconds=args.seconds), claims)

@@ -57,11 +57,6 @@ class Point:
         return _key(self.decisions)
 
     @property
-    def alternatives(self) -> int:
-        """About how many other schedules there are."""
-        return math.prod(map(len, self.options.values())) - 1
-
-    @property
     def is_plain_algorithm(self) -> bool:
         """Whether it leaves the rule only in its algorithm."""
         return self.departures.keys() <= set(ALGORITHMS)
@@ -71,6 +66,18 @@ class Point:
             for option in options:
                 if option != self.decisions[name]:
                     yield Point.near(decide, {**self.departures, name: option})
+
+
+def alternatives(decide: Decide) -> int:
+    """About how many schedules there are beside the rule's. Each algorithm has questions of its own."""
+    rule = Point.near(decide, {})
+    others = [
+        (name, n) for name in ALGORITHMS for n in rule.options.get(name, ()) if n != rule.decisions[name]
+    ]
+    points = [rule, *(Point.near(decide, dict([answer])) for answer in others)]
+    return (
+        sum(math.prod(len(o) for name, o in p.options.items() if name not in ALGORITHMS) for p in points) - 1
+    )
 
 
 def starting_from(decide: Decide, start: Decisions) -> Decide:

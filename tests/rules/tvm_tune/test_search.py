@@ -15,7 +15,7 @@ from modelbuild_rules.tvm_tune.isolation import Failure, isolated
 from modelbuild_rules.tvm_tune.model_search import SCREENING_ROUNDS, ModelSearch
 from modelbuild_rules.tvm_tune.progress import Progress
 from modelbuild_rules.tvm_tune.search import KernelSearch, agrees
-from modelbuild_rules.tvm_tune.space import Experience, Space, starting_from
+from modelbuild_rules.tvm_tune.space import Experience, Space, alternatives, starting_from
 from modelbuild_rules.tvm_tune.stopwatch import Run
 from modelbuild_rules.tvm_tune.store import NAMESPACE, Store
 
@@ -243,6 +243,14 @@ def test_one_slow_algorithm_does_not_keep_the_next_from_its_trial():
         space.observe(decisions, 1.3)
         tried.add(decisions["winograd"])
     assert tried == {53, 54, 55}
+
+
+def test_the_schedules_of_other_algorithms_count_toward_a_kernels_share():
+    def decide(choose):
+        way = choose("winograd", (0, 2, 24), 24)
+        return {"winograd": way} | ({} if way == 24 else Kernel().decide(choose))
+
+    assert (alternatives(Kernel().decide), alternatives(decide)) == (35, 72)
 
 
 def test_wins_that_go_round_in_a_circle_do_not_add_up(store):
