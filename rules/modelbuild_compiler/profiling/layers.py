@@ -8,6 +8,7 @@ from modelbuild_compiler.ir import kernel as cores
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.formula import views_of
 from modelbuild_compiler.ir.kernel import Control, FallbackKernel, Kernel
+from modelbuild_compiler.ir.paired import TERMS
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Buffer
 from modelbuild_compiler.schedule.context import work
@@ -82,6 +83,8 @@ def _multiply_adds(kernel: Kernel) -> tuple[Extent, bool]:
     """Also whether they are the processor's products of small integers."""
     out, inputs = kernel.out, kernel.inputs
     match kernel.core:
+        case cores.Contraction() if "paired" in dict(kernel.schedule):
+            return out.size * (kernel.steps - kernel.steps // TERMS), False
         case cores.Contraction() | cores.GroupedProduct():
             return out.size * kernel.steps, "int" in inputs[0].dtype
         case cores.WinogradBands(tile=tile):

@@ -11,6 +11,7 @@ from compiler.schedule.records import record_for
 from modelbuild_compiler.compile import compile_model
 from modelbuild_compiler.emit.functions import generate
 from modelbuild_compiler.frontend.parameters import split_model
+from modelbuild_compiler.profiling.layers import demand_of, layers_of
 from modelbuild_compiler.schedule.context import Revision, by_rule
 from modelbuild_compiler.schedule.records import applicable
 from modelbuild_compiler.target import processor
@@ -125,6 +126,11 @@ def test_only_idle_adders_are_given_pairs_and_no_broadcast_takes_them(cpu, pairs
     assembly = generate(plan.routines.functions, plan.target).inspect_source("asm")
     assert (assembly.count("vpbroadcastd") >= 12) == pairs
     assert "modelbuild_broadcast" not in assembly
+
+
+def test_a_profile_counts_two_multiplications_for_three_terms():
+    (layer,) = layers_of(plan_for(linear(), ZEN_4))
+    assert sum(demand_of(part).multiply_adds for part in layer.parts.values()) == 64 * 300 * 86
 
 
 def test_weights_that_are_also_a_table_are_still_stored_once():
