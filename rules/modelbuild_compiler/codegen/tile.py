@@ -36,7 +36,7 @@ from modelbuild_compiler.codegen.writer import (
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import Buffer, View
-from modelbuild_compiler.schedule.contraction import EACH_TURN, NEAR_IF_ALONE
+from modelbuild_compiler.schedule.contraction import EACH_TURN, FOR_FEW_TILES, NEAR_IF_ALONE
 from modelbuild_compiler.sizes import Extent, varies
 from modelbuild_compiler.target.dot import Dot
 from modelbuild_compiler.target.processor import CACHE_LINE, STREAM_AHEAD
@@ -319,6 +319,8 @@ class Tile:
         if share.way == NEAR_IF_ALONE:
             ahead = tirx.Select(index(share.parts) > 1, index(size), index(STREAM_AHEAD // packed.itemsize))
             usual = usual if self.last is None else 1
+        elif share.way == FOR_FEW_TILES:
+            usual = 1
         start = origin + ahead + (share.part * (size // pitch) + position) * pace
         for line in range(0, steps * ceil_div(pitch, usual), CACHE_LINE // packed.itemsize):
             self.writer.prefetch(packed.buffer, start + line)

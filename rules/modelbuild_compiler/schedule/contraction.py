@@ -12,7 +12,7 @@ from modelbuild_compiler.schedule.packing import excess_of_pairs, pack
 from modelbuild_compiler.schedule.requantizing import is_brief
 from modelbuild_compiler.sizes import Extent, typical, upper, varies
 from modelbuild_compiler.target.dot import Dot, dot_for, paired_dot
-from modelbuild_compiler.target.processor import Processor
+from modelbuild_compiler.target.processor import CACHE_LINE, Processor
 
 #: Each row of a tile needs an address register.
 _MOST_ROWS = 12
@@ -25,6 +25,9 @@ NEAR_IF_ALONE = 2
 #: The `prefetch` that fetches once for all the steps of an unrolled turn. With 1 each step does, which a
 #: ranged library needs: its short inputs have few tiles to share the fetching.
 EACH_TURN = 3
+#: The `prefetch` by which each tile fetches enough to be the only one. With 1 it fetches its share at the
+#: typical size, and where a step spans several lines a short input then waits for most of its weights.
+FOR_FEW_TILES = 4
 _FIRST_CACHE_BYTES, _LEAST_SLICE_BYTES = 32 << 10, 10 << 10
 #: A sum of fewer steps is short.
 _MANY_STEPS = 64
@@ -101,7 +104,12 @@ def schedule(kernel: Kernel, scheduling: Scheduling, paired: bool = False) -> Ke
     )
     panels = ceil_div(needed, vectors) * typical(prod(weights.distinct().shape[: kernel.core.batch]))
     cold = weights.buffer.static and tiles > 1 and panels > 1
-    prefetch = _prefetch(scheduling, panels * panel_bytes, unroll > 1 and not kernel.symbols) if cold else 0
+    way = EACH_TURN if unroll > 1 and not kernel.symbols else 1
+    spans_lines = (
+        not step.by_element and vectors * step.group * step.lanes * weights.itemsize >= 2 * CACHE_LINE
+    )
+    way = FOR_FEW_TILES if spans_lines and low_rows(all_rows, rows) > 1 else way
+    prefetch = _prefetch(scheduling, panels * panel_bytes, way) if cold else 0
     # Whether this helps or hurts depends on the processor's own prefetching, so only tuning asks for it.
     streams = is_stored and not (kernel.symbols or step.by_element) and panel_bytes > _FIRST_CACHE_BYTES
     lookahead = scheduling.choose("lookahead", (0, 16) if streams else (), 0)
@@ -153,10 +161,10 @@ def _slice_bytes(kernel: Kernel, scheduling: Scheduling, step: Dot) -> int:
     return slicing.most_bytes * (is_deep and is_wide and scheduling.revision >= Revision.CACHES)
 
 
-def _prefetch(scheduling: Scheduling, weight_bytes: int, by_turns: bool) -> int:
-    ways = (1, EACH_TURN) if by_turns else (1,)
-    usual = scheduling.revised(Revision.RANGED_SLICES, ways[-1], 1) * (weight_bytes > 128 << 10)
-    way = scheduling.choose("prefetch", (0, *ways), usual)
+def _prefetch(scheduling: Scheduling, weight_bytes: int, best: int) -> int:
+    since = Revision.PHASES if best == FOR_FEW_TILES else Revision.RANGED_SLICES
+    usual = scheduling.revised(since, best, 1) * (weight_bytes > 128 << 10)
+    way = scheduling.choose("prefetch", (0, 1, best), usual)
     return NEAR_IF_ALONE if way and scheduling.program.generates else way
 
 

@@ -19,6 +19,7 @@ from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.ir.identity import FORMS, from_json, to_json
 from modelbuild_compiler.ir.kernel import Core
 from modelbuild_compiler.schedule.context import Revision, by_rule
+from modelbuild_compiler.schedule.contraction import FOR_FEW_TILES
 from modelbuild_compiler.schedule.records import ADDED, TuningResult, applicable
 from modelbuild_compiler.target.machine import Machine
 from modelbuild_compiler.tunable import tunable_kernels
@@ -134,6 +135,16 @@ def test_records_keep_their_code_where_the_rule_now_slices_or_fetches_otherwise(
     )
     assert chosen == {key: each["decisions"] for key, each in released.items()}
     assert "for 3 of the kernels predate today's rule" in warning
+
+
+def test_short_inputs_fetch_every_line_and_earlier_records_keep_their_code():
+    graph = RangedGraph(tokens=(1, 512, 32))
+    graph.check(graph.op("MatMul", graph.input("tokens", 384), graph.weight(384, 384)))
+    (kernel,) = tunable_kernels(split_model(graph.model()).graph, LARGER_MACHINES["x86-64-v4"], graph.dims)
+    earlier = dataclasses.replace(kernel, revision=Revision.RANGED_SLICES)
+    assert (kernel.decide(by_rule)["prefetch"], earlier.decide(by_rule)["prefetch"]) == (FOR_FEW_TILES, 1)
+    assert earlier.rule_code().startswith("46df6297da76d878")
+    assert kernel.rule_code() != earlier.rule_code()
 
 
 def strided_kernels():
