@@ -105,10 +105,9 @@ def schedule(kernel: Kernel, scheduling: Scheduling, paired: bool = False) -> Ke
     panels = ceil_div(needed, vectors) * typical(prod(weights.distinct().shape[: kernel.core.batch]))
     cold = weights.buffer.static and tiles > 1 and panels > 1
     way = EACH_TURN if unroll > 1 and not kernel.symbols else 1
-    spans_lines = (
-        not step.by_element and vectors * step.group * step.lanes * weights.itemsize >= 2 * CACHE_LINE
-    )
-    way = FOR_FEW_TILES if spans_lines and low_rows(all_rows, rows) > 1 else way
+    step_bytes = vectors * step.lanes * step.group * weights.itemsize
+    if step_bytes >= 2 * CACHE_LINE and not step.by_element and low_rows(all_rows, rows) > 1:
+        way = FOR_FEW_TILES
     prefetch = _prefetch(scheduling, panels * panel_bytes, way) if cold else 0
     # Whether this helps or hurts depends on the processor's own prefetching, so only tuning asks for it.
     streams = is_stored and not (kernel.symbols or step.by_element) and panel_bytes > _FIRST_CACHE_BYTES

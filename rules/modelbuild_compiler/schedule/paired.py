@@ -80,9 +80,8 @@ def schedule(kernel: Kernel, scheduling: Scheduling) -> Kernel:
     program.kernels.append(scheduled(forth, parallel=dict(product.schedule)["parallel"]))
 
     panels, *_, span = product.inputs[1].shape
-    column_pairs = program.pad_end(_pairs_of_columns(program, weights, padded), 0, span).split(
-        0, panels, span
-    )
+    sums = _pairs_of_columns(program, weights, padded)
+    column_pairs = program.pad_end(sums, 0, span).split(0, panels, span)
     panel_pairs = program.run(Reduction("add", plain("float32")), [column_pairs], plain("float32"), [panels])
     return replace(product, inputs=(*product.inputs, row_pairs, column_pairs, panel_pairs))
 

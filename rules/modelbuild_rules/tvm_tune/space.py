@@ -71,13 +71,10 @@ class Point:
 def alternatives(decide: Decide) -> int:
     """About how many schedules there are beside the rule's. Each algorithm has questions of its own."""
     rule = Point.near(decide, {})
-    others = [
-        (name, n) for name in ALGORITHMS for n in rule.options.get(name, ()) if n != rule.decisions[name]
-    ]
-    points = [rule, *(Point.near(decide, dict([answer])) for answer in others)]
-    return (
-        sum(math.prod(len(o) for name, o in p.options.items() if name not in ALGORITHMS) for p in points) - 1
-    )
+    answers = [{name: n} for name in ALGORITHMS for n in rule.options.get(name, ())]
+    points = {point.key: point for point in (rule, *(Point.near(decide, each) for each in answers))}
+    sizes = ([len(own) for name, own in p.options.items() if name not in ALGORITHMS] for p in points.values())
+    return sum(map(math.prod, sizes)) - 1
 
 
 def starting_from(decide: Decide, start: Decisions) -> Decide:

@@ -10,7 +10,7 @@ from compiler.graphs import Graph, platform
 from compiler.schedule.records import record_for
 from modelbuild_compiler.compile import compile_model
 from modelbuild_compiler.frontend.parameters import split_model
-from modelbuild_compiler.schedule.records import TuningResult, applicable
+from modelbuild_compiler.schedule.records import ALGORITHMS, TuningResult, applicable
 from modelbuild_compiler.tunable import TunableKernel, tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
 
@@ -48,7 +48,7 @@ def test_deep_products_in_slices(tmp_path):
     def sliced(name, options, default):
         if name in ("slices", "lookahead"):
             return graph.pick(*options[1:])
-        return 2 if name == "vectors" else graph.pick(*options)
+        return 0 if name in ALGORITHMS else 2 if name == "vectors" else graph.pick(*options)
 
     records = {kernel.id: [record_for(kernel, sliced)] for kernel in kernels_in(graph)}
     assert sum(bool(record.decisions.get("slices")) for (record,) in records.values()) == 3
