@@ -50,9 +50,13 @@ def write(
     tiles, span = ceil_div(height, rows), vectors * step.lanes
     panels = ceil_div(region.columns, span) if region else packed.shape[batch]
     top, left = (region.row, region.column // span) if region else (0, 0)
-    most = cached_tiles(kernel, processor, rows) if slices and varies(height) else 0
-    if varies(height) and packed.shape[batch] != 1:
-        cached = ceil_div(tiles, most) if slices else cached_blocks(kernel, processor)
+    is_ranged = varies(height)
+    if is_ranged and packed.shape[batch] != 1:
+        cached = (
+            ceil_div(tiles, cached_tiles(kernel, processor, rows))
+            if slices
+            else cached_blocks(kernel, processor)
+        )
         blocks = ceil_div(larger(1, cached), blocks) * blocks
     usual = max(1, ceil_div(typical(tiles), typical(blocks)))
     block = parts_of(writer, tiles, blocks)
@@ -61,16 +65,17 @@ def write(
 
     if slices:
         # All of a block's tiles meet one slice of a panel before any meets the next.
+        held_tiles = cached_tiles(kernel, processor, rows) if is_ranged else block
         with writer.tasks(extents[:3], parallel) as (matrix, outer, panel):
             panel = left + panel
-            writer.borrow(held := Buffer(_HELD, (most or block) * rows * span, step.result, False))
+            writer.borrow(held := Buffer(_HELD, held_tiles * rows * span, step.result, False))
             passes = slices * prod(window.kernel for window in kernel.core.windows)
-            count = least(index(tiles) - outer * block, block) if most or tiles % block else block
+            count = least(index(tiles) - outer * block, block) if is_ranged or tiles % block else block
             for columns in panel_columns(writer, panel, width, span):
                 with writer.loops([passes, count]) as (part, inner):
                     # Where the height varies, the last tile repeats the last row.
                     first = (outer * block + inner) * rows
-                    first, last = (first, height - 1) if most else (least(first, height - rows), None)
+                    first, last = (first, height - 1) if is_ranged else (least(first, height - rows), None)
                     tile = tile_at(matrix, top + writer.let(first), rows, last, panel, columns)
                     share = Share(inner, block, usual, prefetch) if prefetch else None
                     tile.add_slice(part, slices, unroll, share, held, inner * rows * span)
