@@ -47,12 +47,12 @@ class RangedGraph(Graph):
         model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", self.opset)])
         return onnx.shape_inference.infer_shapes(model)
 
-    def build(self, folder, device="host", separate=False, limits=None):
+    def build(self, folder, device="host", separate=False, limits=None, schedules=None):
         folder.mkdir(parents=True, exist_ok=True)
         parts = split_model(self.model())
         if separate:
             write_parameters(parts.values, folder)
-        recipe = Recipe(platform(device), self.dims | (limits or {}))
+        recipe = Recipe(platform(device), self.dims | (limits or {}), schedules)
         return recipe.build(parts.graph, None if separate else parts.values, folder)
 
     def some_sizes(self, count):

@@ -7,10 +7,11 @@ from math import prod
 
 from modelbuild_compiler.codegen.contraction import panel_columns
 from modelbuild_compiler.codegen.tile import Share, Tile
-from modelbuild_compiler.codegen.writer import Expr, Writer, least
+from modelbuild_compiler.codegen.writer import Expr, Writer, index, least
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel
 from modelbuild_compiler.ir.view import Buffer
+from modelbuild_compiler.sizes import Extent, typical, varies
 from modelbuild_compiler.target.dot import dot_for
 from modelbuild_compiler.target.processor import Processor
 
@@ -76,6 +77,13 @@ class Block:
         return cell.place + number * self.rows * self._pitch + cell.start
 
 
+def tiles_in_block(tiles: Extent, number: Expr, block: int) -> Expr:
+    """The last may have fewer."""
+    if varies(tiles):
+        return least(index(tiles) - number * block, block)
+    return least(tiles - number * block, block) if tiles % block else block
+
+
 def parted_sums(
     writer: Writer,
     kernel: Kernel,
@@ -96,14 +104,17 @@ def parted_sums(
     step, count = dot_for("float32", "float32", processor), first_window.kernel
     height, span = prod(product.rows_of(data)), vectors * step.lanes
     tiles = ceil_div(height, rows)
-    block, passes = ceil_div(tiles, blocks), max(1, slices * prod(window.kernel for window in windows))
+    block, passes = (
+        ceil_div(typical(tiles), blocks),
+        max(1, slices * prod(window.kernel for window in windows)),
+    )
     # To a tile, the parts are a batch of products.
     batch = replace(kernel, inputs=(data.move(-2 - len(windows), 0), packed.move(1, 0), *others))
     tile_at = partial(Tile, writer, batch, Contraction(1, tuple(windows), product.depth), step, lookahead)
 
     with writer.tasks([ceil_div(tiles, block), packed.shape[0]], parallel) as (outer, panel):
         writer.borrow(held := Buffer(-1, block * rows * span * count, "float32", False))
-        own = least(tiles - outer * block, block) if tiles % block else block
+        own = tiles_in_block(tiles, outer, block)
 
         def first_row(inner: Expr) -> Expr:
             return writer.let(least((outer * block + inner) * rows, height - rows))

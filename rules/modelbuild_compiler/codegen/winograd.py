@@ -1,6 +1,6 @@
 """Winograd's transforms of one tile, and the kernels made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from math import prod
 
@@ -26,7 +26,7 @@ from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, Window, WinogradBands, WinogradInput
 from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import Matrix, band_product, grid_of, matrices, phased_matrices
-from modelbuild_compiler.sizes import lower, varies
+from modelbuild_compiler.sizes import Extent, lower, varies
 from modelbuild_compiler.target.processor import Processor
 
 
@@ -46,6 +46,12 @@ def transform(writer: Writer, matrix: Matrix, values: Sequence[Expr]) -> list[Ex
 def vector_start(writer: Writer, step: Expr, lanes: int, channels: int) -> Expr:
     """The last vector overlaps the one before."""
     return writer.let(least(step * lanes, channels - lanes) if channels % lanes else step * lanes)
+
+
+def is_inside(position: Expr, number: int, tile: int, size: Extent) -> Expr:
+    """Of the result at `position` along an axis, which has this `number` in its tile."""
+    overhangs = number > 0 if varies(size % tile) else number >= size % tile > 0
+    return within(position, size) if varies(size) and overhangs else not overhangs or position < size
 
 
 def write_weights(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
@@ -73,16 +79,23 @@ def write_input(writer: Writer, kernel: Kernel, processor: Processor, parallel: 
         _write_forth(writer, kernel.core.windows, kernel.inputs, place, kernel.out, place, processor)
 
 
-def write_output(writer: Writer, kernel: Kernel, processor: Processor, parallel: int) -> None:
+def write_output(
+    writer: Writer, kernel: Kernel, processor: Processor, parallel: int, unrolled: int = 0
+) -> None:
     (products,) = kernel.inputs
     with writer.tasks(products.shape[2:-1], bool(parallel)) as place:
-        write_back(
-            writer, kernel, matrices(products.shape[0] - 2)[2], place, products, place, processor.lanes
-        )
+        back = matrices(products.shape[0] - 2)[2]
+        write_back(writer, kernel, back, place, products, place, processor.lanes, unrolled=unrolled)
 
 
 def write_bands(
-    writer: Writer, kernel: Kernel, processor: Processor, band: int, parallel: int, **decisions: int
+    writer: Writer,
+    kernel: Kernel,
+    processor: Processor,
+    band: int,
+    parallel: int,
+    unrolled: int = 0,
+    **decisions: int,
 ) -> None:
     assert isinstance(kernel.core, WinogradBands)
     (weights, *sources), tile = kernel.inputs, kernel.core.tile
@@ -105,7 +118,9 @@ def write_bands(
             contraction.write(writer, product, processor, parallel=0, region=None, **decisions)
         with writer.loop(band) as n:
             place = place_of(n)
-            write_back(writer, kernel, matrices(tile)[2], place, product.out, [n], processor.lanes)
+            write_back(
+                writer, kernel, matrices(tile)[2], place, product.out, [n], processor.lanes, 0, unrolled
+            )
 
 
 def _write_forth(
@@ -150,6 +165,17 @@ def _write_forth(
                 writer.store(out.buffer, dot([i, j, *slot, channel], out.strides), value, lanes)
 
 
+def _rows_inside(writer: Writer, row: Expr, tile: int, height: Extent, unrolled: int) -> Iterator[Expr]:
+    """Writes the loop over a tile's. `unrolled`, each access keeps one stride, and so is prefetched."""
+    if unrolled:
+        for i in range(tile):
+            with writer.when(is_inside(row * tile + i, i, tile, height)):
+                yield i
+        return
+    with writer.loop(least(height - row * tile, tile) if height % tile else tile) as i:
+        yield i
+
+
 def write_back(
     writer: Writer,
     kernel: Kernel,
@@ -159,6 +185,7 @@ def write_back(
     slot: list[Expr],
     lanes: int,
     first: Expr = 0,
+    unrolled: int = 0,
 ) -> None:
     """Transforms `slot` of each point's matrix into the tile at `place`, from its channel `first` on."""
     (image, row, column), (points, *_, channels), (_, height, width, _) = (
@@ -175,7 +202,7 @@ def write_back(
             values = [writer.let(writer.load(products.buffer, offset, lanes)) for offset in offsets]
             for i, value in enumerate(transform(writer, matrix, values)):
                 writer.store(halfway, (i * points + j) * lanes, value, lanes)
-        with writer.loop(least(height - row * tile, tile) if height % tile else tile) as i:
+        for i in _rows_inside(writer, row, tile, height, unrolled):
             values = [
                 writer.let(writer.load(halfway, (i * points + j) * lanes, lanes)) for j in range(points)
             ]
@@ -186,10 +213,5 @@ def write_back(
                 def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
                     return view.offset + dot(position, view.strides), view.strides[-1]
 
-                overhangs = j > 0 if varies(width % tile) else j >= width % tile > 0
-                with writer.when(
-                    within(position[2], width)
-                    if varies(width) and overhangs
-                    else not overhangs or position[2] < width
-                ):
+                with writer.when(is_inside(position[2], j, tile, width)):
                     finish(writer, kernel, locate, lanes, value)

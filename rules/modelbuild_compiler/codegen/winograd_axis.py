@@ -4,7 +4,7 @@ from tvm import tirx
 
 from modelbuild_compiler.codegen.arithmetic import finish, identity
 from modelbuild_compiler.codegen.parted import parted_sums
-from modelbuild_compiler.codegen.winograd import transform, vector_start
+from modelbuild_compiler.codegen.winograd import is_inside, transform, vector_start
 from modelbuild_compiler.codegen.writer import Expr, Writer, coordinates, dot, index, within
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Kernel, WinogradAxis, WinogradRows
@@ -44,5 +44,5 @@ def write_product(writer: Writer, kernel: Kernel, processor: Processor, **decisi
             def locate(view: View, position: list[Expr] = position) -> tuple[Expr, int]:
                 return view.offset + dot(position, view.strides), view.strides[-1]
 
-            with writer.when(not n >= height % tile > 0 or position[1] < height):
+            with writer.when(is_inside(position[1], n, tile, height)):
                 finish(writer, kernel, locate, cell.lanes, value)

@@ -7,13 +7,14 @@ from functools import partial
 from math import prod
 
 from modelbuild_compiler.codegen.contraction import panel_columns
+from modelbuild_compiler.codegen.parted import tiles_in_block
 from modelbuild_compiler.codegen.tile import Share, Source, Tile
 from modelbuild_compiler.codegen.winograd import write_back
 from modelbuild_compiler.codegen.writer import Expr, Variable, Writer, coordinates, dot, index, least
 from modelbuild_compiler.ir.extents import ceil_div
 from modelbuild_compiler.ir.kernel import Contraction, Kernel, WinogradPhases
 from modelbuild_compiler.ir.winograd import grid_of, phased_matrices, planes
-from modelbuild_compiler.sizes import Extent
+from modelbuild_compiler.sizes import Extent, typical, varies
 from modelbuild_compiler.target.dot import dot_for
 from modelbuild_compiler.target.processor import CACHE_LINE, Processor
 
@@ -69,10 +70,10 @@ def write(
     )
     (*_, height, depth), span, grid = data.shape, vectors * step.lanes, grid_of(kernel, kernel.core.tile)
     tiles, back = ceil_div(height, rows), phased_matrices(kernel.core.tile)[2]
-    block = ceil_div(tiles, blocks)
+    block = ceil_div(typical(tiles), blocks)
     tile_at = partial(_PointTile, writer, kernel, Contraction(0, (), depth), step, 0, 0)
     with writer.tasks([ceil_div(tiles, block), packed.shape[0]], parallel) as (outer, panel):
-        own = least(tiles - outer * block, block) if tiles % block else block
+        own = tiles_in_block(tiles, outer, block)
         for number, columns in enumerate(panel_columns(writer, panel, kernel.out.shape[-1], span), 1):
             pitch = ceil_div(columns, step.lanes) * step.lanes
             held = planes(-number, (points, points, block * rows, pitch), "float32")
@@ -90,4 +91,14 @@ def write(
                 place = [writer.let(at) for at in coordinates(writer.let(first + row), grid)]
                 sums = held.slice(3, 0, columns)
                 lanes = min(step.lanes, columns)
-                write_back(writer, kernel, back, place, sums, [inner * rows + row], lanes, panel * span)
+                write_back(
+                    writer,
+                    kernel,
+                    back,
+                    place,
+                    sums,
+                    [inner * rows + row],
+                    lanes,
+                    panel * span,
+                    varies(kernel.out.shape[1]),
+                )

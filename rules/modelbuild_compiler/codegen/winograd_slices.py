@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from math import gcd, prod
 
+from tvm import tirx
+
 from modelbuild_compiler.codegen.arithmetic import identity
 from modelbuild_compiler.codegen.by_element import element
 from modelbuild_compiler.codegen.dot import broadcast, multiply_add, widen
+from modelbuild_compiler.codegen.tile import parts_of
 from modelbuild_compiler.codegen.winograd_filter import across_columns, chosen, factors_of, runs_of_points
 from modelbuild_compiler.codegen.writer import (
     Expr,
@@ -19,7 +22,7 @@ from modelbuild_compiler.codegen.writer import (
     coordinates,
     dot,
     index,
-    least,
+    last_start,
     spread,
     within,
 )
@@ -42,21 +45,32 @@ def write(
     slices: int,
     parallel: int,
     lookahead: int = 0,
+    block: int = 0,
 ) -> None:
     (tiles, weights), (count, _, height, _) = kernel.inputs, kernel.out.shape
     step, (panels, depth, _, _, pitch) = dot_for(tiles.dtype, weights.dtype, processor), weights.shape
     depth, span = depth // slices, pitch // step.group
     # One step more keeps the points' weights in different sets of the cache.
     staged = _scratch(-1, step.data, count, depth + 1, pitch)
-    held = _scratch(-2, step.result, count, count, ceil_div(height, rows), rows, span)
-    with writer.tasks([panels], parallel) as (panel,):
+    # Where sizes vary, a panel's tasks share the groups of `rows` tiles evenly, up to `block` each.
+    groups = ceil_div(height, rows)
+    held = _scratch(-2, step.result, count, count, block or groups, rows, span)
+    blocks = parts_of(writer, groups, block) if block else 1
+    with writer.tasks([blocks, panels], parallel) as (outer, panel):
+        start, end = (
+            writer.let(tirx.Div(index((outer + n) * index(groups)), index(blocks))) if block else n * groups
+            for n in (0, 1)
+        )
+        own = writer.let(end - start)
         writer.borrow(staged.buffer)
         writer.borrow(held.buffer)
         with writer.loop(slices) as part:
-            piece = _Slice(writer, kernel, step, panel, part, slices, depth, staged, held, bool(lookahead))
+            piece = _Slice(
+                writer, kernel, step, panel, part, slices, depth, staged, held, bool(lookahead), start, own
+            )
             with writer.loop(count) as i:
                 piece.transform(i)
-                with writer.loops(held.shape[1:3]) as (j, group):
+                with writer.loops([count, own]) as (j, group):
                     piece.multiply(i, j, group)
 
 
@@ -80,6 +94,9 @@ class _Slice:
     held: View
     #: Whether each tile fetches the next one's data into the first cache.
     lookahead: bool
+    #: The task's first group of tiles, and how many it has.
+    start: Expr
+    groups: Expr
 
     @property
     def _origin(self) -> Expr:
@@ -109,8 +126,7 @@ class _Slice:
 
     def multiply(self, i: Expr, j: Expr, group: Expr) -> None:
         writer, out, held, lanes = self.writer, self.kernel.out, self.held, self.step.lanes
-        count, _, groups, rows, span = held.shape
-        first = writer.let(least(group * rows, out.shape[2] - rows))
+        (count, _, _, rows, span), first = held.shape, writer.let(self._first(group))
         place = writer.let(dot([i, j, group], held.strides[:3]))
         totals = {
             (row, column): writer.variable(identity("add", out.dtype, lanes))
@@ -120,7 +136,7 @@ class _Slice:
         with writer.when(index(self.part) > 0):
             for (row, column), total in totals.items():
                 total.set(writer.load(held.buffer, place + row * span + column, lanes))
-        self._add(totals, i, j, first, writer.let((i * count + j) * groups + group))
+        self._add(totals, i, j, group, first, writer.let((i * count + j) * self.groups + group))
         with writer.when(index(self.part) < self.slices - 1):
             for (row, column), total in totals.items():
                 writer.store(held.buffer, place + row * span + column, total.value, lanes)
@@ -134,19 +150,21 @@ class _Slice:
                 writer.store(out.buffer, offset, total.value * factor, lanes)
 
     def _add(
-        self, totals: dict[tuple[int, int], Variable], i: Expr, j: Expr, first: Expr, share: Expr
+        self, totals: dict[tuple[int, int], Variable], i: Expr, j: Expr, group: Expr, first: Expr, share: Expr
     ) -> None:
         """The inner loop. Meanwhile it fetches its `share` of the next slice."""
         writer, step, (tiles, weights), staged = self.writer, self.step, self.kernel.inputs, self.staged
         (rows, span), run = self.held.shape[3:], gcd(self.depth, _RUN if step.accumulates else _RUN // 2)
         data = writer.let(dot([i, j, first, self.part * self.depth * step.group], tiles.strides))
-        pace = ceil_div(weights.strides[1], prod(self.held.shape[:3]))
+        passes = prod(self.held.shape[:2])
+        pace = parts_of(writer, weights.strides[1], passes * self.groups)
+        most = pace if isinstance(pace, int) else ceil_div(weights.strides[1], passes)
         ahead = writer.let(self._origin + self.depth * (weights.strides[1] + share * pace))
-        following = self._data_of(share + 1) if self.lookahead else None
+        following = self._data_after(i, j, group, share) if self.lookahead else None
         with writer.loop(self.depth // run) as outer:
             if following is not None:
                 self._fetch(following, outer, run)
-            for line in range(0, pace * run, CACHE_LINE // weights.itemsize):
+            for line in range(0, most * run, CACHE_LINE // weights.itemsize):
                 writer.prefetch(weights.buffer, ahead + outer * (run * pace) + line)
             starts = [data + row * tiles.strides[2] + outer * (run * step.group) for row in range(rows)]
             for k, values in enumerate(self._in_every_lane(starts, run)):
@@ -158,12 +176,20 @@ class _Slice:
                 for (row, column), total in totals.items():
                     total.set(multiply_add(step, total.value, factors[column], values[row]))
 
-    def _data_of(self, number: Expr) -> Expr:
-        """The offset of a tile's data, by its place among the slice's."""
-        tiles, rows = self.kernel.inputs[0], self.held.shape[3]
-        i, j, group = coordinates(self.writer.let(number), self.held.shape[:3])
-        corner = [i, j, least(group * rows, tiles.shape[2] - rows), self.part * self.depth * self.step.group]
-        return self.writer.let(dot(corner, tiles.strides))
+    def _data_after(self, i: Expr, j: Expr, group: Expr, number: Expr) -> Expr:
+        """The offset of the next tile's data. `number` is this one's place among the slice's."""
+        if isinstance(self.groups, int):
+            i, j, group = coordinates(self.writer.let(number + 1), self.held.shape[:3])
+        else:
+            # Dividing by a count that varies is slow. The planes are evenly spaced, so `j` may run over.
+            is_last = self.writer.let(tirx.Cast("int64", index(group + 1) >= self.groups))
+            j, group = j + is_last, (group + 1) * (1 - is_last)
+        corner = [i, j, self._first(group), self.part * self.depth * self.step.group]
+        return self.writer.let(dot(corner, self.kernel.inputs[0].strides))
+
+    def _first(self, group: Expr) -> Expr:
+        rows = self.held.shape[3]
+        return last_start((self.start + group) * rows, self.kernel.out.shape[2], rows)
 
     def _fetch(self, start: Expr, turn: Expr, run: int) -> None:
         """As much of a tile's data as one turn uses. Its rows are too short for the processor to foresee."""

@@ -83,6 +83,14 @@ def grid_of(kernel: Kernel, tile: int) -> tuple[Extent, Extent, Extent]:
     return images, ceil_div(height, tile), ceil_div(width, tile)
 
 
+def is_needed(tile: int, is_last_down: bool, is_last_across: bool, low: int, narrow: int) -> bool:
+    """Whether a tile needs its product at a point. The last point along an axis serves only the last result.
+
+    `low` and `narrow` have a bit for each tile whose last row, or column, lies outside the image.
+    """
+    return not (low * is_last_down | narrow * is_last_across) >> tile & 1
+
+
 def plain(dtype: str) -> formula.Formula:
     return formula.core(dtype).formula()
 

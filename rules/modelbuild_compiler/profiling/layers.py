@@ -11,6 +11,7 @@ from modelbuild_compiler.ir.kernel import Control, FallbackKernel, Kernel
 from modelbuild_compiler.ir.paired import TERMS
 from modelbuild_compiler.ir.program import Program
 from modelbuild_compiler.ir.view import Buffer
+from modelbuild_compiler.ir.winograd import is_needed
 from modelbuild_compiler.schedule.context import work
 from modelbuild_compiler.sizes import Extent, typical
 
@@ -91,6 +92,13 @@ def _multiply_adds(kernel: Kernel) -> tuple[Extent, bool]:
             images, height, width, columns = out.shape
             tiles = prod([images, ceil_div(height, tile), ceil_div(width, tile)])
             return tiles * (tile + 2) ** 2 * inputs[1].shape[-1] * columns, "int" in inputs[1].dtype
+        case cores.WinogradProduct() if "slices" in (decided := dict(kernel.schedule)):
+            points, short = out.shape[0], (decided["low"], decided["narrow"])
+            lasts = [point == points - 1 for point in range(points)]
+            needed = sum(
+                is_needed(n, i, j, *short) for n in range(decided["rows"]) for i in lasts for j in lasts
+            )
+            return prod(out.shape[2:]) * inputs[0].shape[-1] * needed // decided["rows"], False
         case cores.WinogradProduct() | cores.WinogradSlices():
             return out.size * inputs[0].shape[-1], "int" in inputs[0].dtype
         case cores.WinogradAxis(product=product):

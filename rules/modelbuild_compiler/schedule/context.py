@@ -43,6 +43,7 @@ class Revision(IntEnum):
     FEWER_PRODUCTS = 4
     RANGED_SLICES = 5
     PHASES = 6
+    RANGED_WINOGRAD = 7
 
 
 LATEST = max(Revision)

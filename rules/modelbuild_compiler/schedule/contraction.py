@@ -15,7 +15,7 @@ from modelbuild_compiler.target.dot import Dot, dot_for, paired_dot
 from modelbuild_compiler.target.processor import CACHE_LINE, Processor
 
 #: Each row of a tile needs an address register.
-_MOST_ROWS = 12
+MOST_ROWS = 12
 #: Fewer independent sums than this leave the multipliers waiting for their own results.
 _SUMS_IN_FLIGHT = 8
 _MANY_TILES = 16
@@ -57,7 +57,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling, paired: bool = False) -> Ke
     step, style = (paired_dot(processor), {"paired": 1}) if paired else (step, style)
     all_rows, steps = prod(kernel.out.shape[kernel.core.batch : -1]), typical(kernel.steps)
     # Where sizes vary, a tile serves the larger ones too.
-    height = max(typical(all_rows), min(upper(all_rows), _MOST_ROWS))
+    height = max(typical(all_rows), min(upper(all_rows), MOST_ROWS))
     needed = ceil_div(max(1, typical(kernel.out.shape[-1])), step.lanes)
     vector_bytes = steps * step.lanes * weights.itemsize
 
@@ -66,11 +66,11 @@ def schedule(kernel: Kernel, scheduling: Scheduling, paired: bool = False) -> Ke
     is_like_fixed = not kernel.symbols or (
         scheduling.revision >= Revision.RANGED_SLICES and not scheduling.program.generates
     )
-    can_slice = is_stored and not step.by_element and height > _MOST_ROWS
+    can_slice = is_stored and not step.by_element and height > MOST_ROWS
     slice_bytes = _slice_bytes(kernel, scheduling, step) if can_slice and is_like_fixed else 0
 
     def row_options(vectors: int) -> range:
-        most = min(height, _MOST_ROWS, step.most_rows(vectors))
+        most = min(height, MOST_ROWS, step.most_rows(vectors))
         return range(ceil_div(most, 2), most + 1)
 
     def time(vectors: int, rows: int) -> float:

@@ -9,6 +9,12 @@ from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import plain
 from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Scheduling
+from modelbuild_compiler.sizes import Extent, lower, typical, varies
+
+
+def fills_a_tile(rows: Extent) -> bool:
+    """Whether at every size the product has rows enough. Its last tile overlaps the one before."""
+    return not varies(rows) or lower(rows) >= contraction.MOST_ROWS
 
 
 def schedule(
@@ -21,7 +27,9 @@ def schedule(
     decisions = dict(product.schedule)
     del decisions["reduction_lanes"], decisions["inline"]
     # A block's sums wait in the cache until the last part has been added up.
-    held_bytes = (parts or core.windows[0].kernel) * prod(shape[:-1]) * product.inputs[1].shape[-2] * 4
+    held_bytes = (
+        (parts or core.windows[0].kernel) * typical(prod(shape[:-1])) * product.inputs[1].shape[-2] * 4
+    )
     cores = scheduling.processor.cores
     fewest = ceil_div(held_bytes, scheduling.processor.cache_bytes // 4)
     if decisions["blocks"] < fewest:

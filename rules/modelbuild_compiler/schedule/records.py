@@ -13,7 +13,7 @@ BY_ELEMENT = "by_element"
 #: The decisions whose answers name algorithms. Those of the others are amounts.
 ALGORITHMS = ("winograd", "strassen", "paired")
 #: The decisions that older records lack, with the answers that give the code that those measured.
-ADDED = dict.fromkeys((*ALGORITHMS, BY_ELEMENT, "slices", "lookahead", "interleave", "staged"), 0)
+ADDED = dict.fromkeys((*ALGORITHMS, BY_ELEMENT, "slices", "lookahead", "interleave", "staged", "unrolled"), 0)
 _MOST_NAMED = 5
 
 

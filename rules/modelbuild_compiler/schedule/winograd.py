@@ -7,8 +7,9 @@ takes a band of tiles at a time through all three.
 8-bit data that the processor has to widen to 16 bits anyway takes F(2x2), which is exact in integers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import log, prod
 
 from modelbuild_compiler.ir.extents import ceil_div, divisors
@@ -27,20 +28,28 @@ from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import SUMS, band_product, grid_of, matrices, plain
 from modelbuild_compiler.schedule import contraction
 from modelbuild_compiler.schedule.context import Revision, Scheduling, scheduled
-from modelbuild_compiler.schedule.winograd_buffers import allocate_planes, in_rows, transformed_weights
+from modelbuild_compiler.schedule.winograd_buffers import (
+    allocate_by_tile,
+    allocate_planes,
+    in_rows,
+    transformed_weights,
+)
 from modelbuild_compiler.schedule.winograd_ways import (
     EACH_CALL,
     IN_REGISTERS,
     IN_REGISTERS_ROWS,
     IN_SLICES,
+    MOST_TILES_IN_SLICES,
     vectors_in_slices,
 )
-from modelbuild_compiler.sizes import typical
+from modelbuild_compiler.sizes import typical, upper, varies
 from modelbuild_compiler.target.dot import dot_for
 from modelbuild_compiler.target.processor import Processor
 
 #: Of a product in slices: the highest tile, and the transformed weights that stay in the first cache.
 _MOST_ROWS, _SLICE_BYTES = 8, 24 << 10
+#: With weights transformed in registers, this many channels of them and of the data fill the first cache.
+_DEPTH_IN_REGISTERS = 32
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling, way: int) -> Kernel:
@@ -54,7 +63,7 @@ def schedule(kernel: Kernel, scheduling: Scheduling, way: int) -> Kernel:
             [],
         )
     parallel = int(processor.cores > 1)
-    count = typical(prod(grid))
+    count, style = typical(prod(grid)), _style_back(kernel, tile, scheduling)
     bands = [
         n for n in (6, 12, 15, 18, 20, 24, 36, 48) if n * processor.cores <= count and way < IN_REGISTERS
     ]
@@ -62,20 +71,31 @@ def schedule(kernel: Kernel, scheduling: Scheduling, way: int) -> Kernel:
         alone = replace(scheduling, processor=replace(processor, cores=1))
         product = _product(band_product(tile, band, data, weights, columns), alone, parallel)
         core, inputs = WinogradBands(tile, kernel.core.windows), (product.inputs[1], data, *padding)
-        decisions = dict(product.schedule) | {"band": band, "parallel": parallel}
+        decisions = dict(product.schedule) | {"band": band, "parallel": parallel} | style
         return scheduled(replace(kernel, core=core, inputs=inputs), **decisions)
 
-    tiles = allocate_planes(program, (tile + 2, tile + 2, *grid, depth), data.dtype)
+    by_tile = way > IN_REGISTERS and varies(*grid)
+    allocate = partial(allocate_by_tile if by_tile else allocate_planes, program)
+    tiles = allocate((tile + 2, tile + 2, *grid, depth), data.dtype)
     forth = WinogradInput(tile, kernel.core.windows)
     program.kernels.append(Kernel(forth, (data, *padding), plain(data.dtype), tiles))
     if way > IN_SLICES:
-        products = _in_slices(tiles, weights, scheduling, parallel)
+        products = _in_slices(tiles, weights, scheduling, parallel, allocate)
     else:
-        products = allocate_planes(program, (tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
+        products = allocate((tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
         product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
-        multiply = _product if way < IN_REGISTERS else _in_registers
+        multiply = _product if way < IN_REGISTERS else partial(_in_registers, kernel.out)
         program.kernels.append(multiply(product, scheduling, parallel))
-    return scheduled(replace(kernel, core=WinogradOutput(tile), inputs=(products,)), parallel=parallel)
+    return scheduled(
+        replace(kernel, core=WinogradOutput(tile), inputs=(products,)), parallel=parallel, **style
+    )
+
+
+def _style_back(kernel: Kernel, tile: int, scheduling: Scheduling) -> dict[str, int]:
+    """LLVM unrolls a tile's rows by itself, unless the last tile may have fewer."""
+    rest = kernel.out.shape[1] % tile
+    usual = scheduling.revised(Revision.RANGED_WINOGRAD, int(varies(rest)), 0)
+    return {"unrolled": 1} if scheduling.choose("unrolled", (0, 1) if varies(rest) else (), usual) else {}
 
 
 def _product(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
@@ -90,17 +110,49 @@ def _product(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
     return replace(kernel, inputs=(tiles, widened))
 
 
-def _in_registers(kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
-    packed = _in_panels(scheduling.program, kernel.inputs[1], scheduling.processor.lanes)
-    tiles, out = in_rows(kernel.inputs[0]), in_rows(kernel.out)
+def _in_registers(result: View, kernel: Kernel, scheduling: Scheduling, parallel: int) -> Kernel:
+    """`result` is the convolution's."""
+    processor, tiles, out = scheduling.processor, in_rows(kernel.inputs[0]), in_rows(kernel.out)
+    packed = _in_panels(scheduling.program, kernel.inputs[1], processor.lanes)
     kernel = replace(kernel, core=WinogradProduct(), inputs=(tiles, packed), out=out)
-    return scheduled(kernel, rows=min(IN_REGISTERS_ROWS, tiles.shape[2]), parallel=parallel)
+    points, _, count, depth = tiles.shape
+    rows = min(IN_REGISTERS_ROWS, upper(count))
+    cuts = sorted(divisors(depth, depth), key=lambda n: (abs(log(depth / n / _DEPTH_IN_REGISTERS)), n))
+    cuts = [n for n in cuts[:3] if 2 * depth >= n * _DEPTH_IN_REGISTERS]
+    usual = scheduling.revised(Revision.RANGED_WINOGRAD, cuts[0], cuts[0] * varies(count))
+    if not (slices := scheduling.choose("slices", cuts if varies(count) else (0, *cuts), usual)):
+        return scheduled(kernel, rows=rows, parallel=parallel)
+    # A block's tiles meet every panel, so they have to stay in cache.
+    cached = max(1, processor.cache_bytes * 5 // 8 // (points**2 * rows * depth * tiles.itemsize))
+    groups = ceil_div(upper(count), rows)
+    block = min(cached, groups) if varies(count) else ceil_div(groups, ceil_div(groups, cached))
+    low, narrow = _overhanging(result, points - 2, rows)
+    return scheduled(kernel, rows=rows, parallel=parallel, slices=slices, block=block, low=low, narrow=narrow)
 
 
-def _in_slices(tiles: View, weights: View, scheduling: Scheduling, parallel: int) -> View:
+def _overhanging(result: View, tile: int, rows: int) -> tuple[int, int]:
+    """Of `rows` tiles in a group, those that in every group end below the image, and those beside it."""
+    if varies(*result.shape[1:3]):
+        return 0, 0
+    (_, height, width, _), across = result.shape, ceil_div(result.shape[2], tile)
+
+    def last_of(period: int, count: int) -> int:
+        return sum(1 << n for n in range(rows) if n % period >= period - count) * (rows % period == 0)
+
+    low = last_of(ceil_div(height, tile) * across, across)
+    return low * (height % tile > 0), last_of(across, 1) * (width % tile > 0)
+
+
+def _in_slices(
+    tiles: View,
+    weights: View,
+    scheduling: Scheduling,
+    parallel: int,
+    allocate: Callable[[Sequence[int], str], View],
+) -> View:
     """Appends the kernel, and gives its products."""
     program, processor, (*_, depth, columns) = scheduling.program, scheduling.processor, weights.shape
-    count, step = prod(tiles.shape[2:-1]), dot_for(tiles.dtype, weights.dtype, processor)
+    count, step = typical(prod(tiles.shape[2:-1])), dot_for(tiles.dtype, weights.dtype, processor)
     vectors = scheduling.choose("vectors", (2, 3, 4), vectors_in_slices(processor))
     most = min(count, step.most_rows(vectors), _MOST_ROWS)
     heights, span = range(ceil_div(most, 2), most + 1), vectors * step.lanes
@@ -115,10 +167,12 @@ def _in_slices(tiles: View, weights: View, scheduling: Scheduling, parallel: int
     usual = scheduling.revised(Revision.FEWER_PRODUCTS, int(processor.lanes == 16 or is_avx2), 0)
     lookahead = scheduling.choose("lookahead", (0, 1), usual)
     packed = _in_panels(program, weights, span, step.group)
-    products = allocate_planes(program, (*tiles.shape[:-1], packed.shape[0] * span), step.result)
+    products = allocate((*tiles.shape[:-1], packed.shape[0] * span), step.result)
     product = Kernel(WinogradSlices(), (in_rows(tiles), packed), plain(step.result), in_rows(products))
+    largest = min(upper(prod(tiles.shape[2:-1])), MOST_TILES_IN_SLICES)
+    block = {"block": ceil_div(largest, rows)} if varies(*tiles.shape) else {}
     program.kernels.append(
-        scheduled(product, rows=rows, slices=slices, parallel=parallel, lookahead=lookahead)
+        scheduled(product, rows=rows, slices=slices, parallel=parallel, lookahead=lookahead, **block)
     )
     return products.slice(products.rank - 1, 0, columns)
 

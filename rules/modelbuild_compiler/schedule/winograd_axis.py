@@ -14,6 +14,7 @@ from modelbuild_compiler.ir.view import View
 from modelbuild_compiler.ir.winograd import AXIS_POINTS, group_taps, groups_of, matrices, plain
 from modelbuild_compiler.schedule import parted
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
+from modelbuild_compiler.sizes import lower, typical
 from modelbuild_compiler.target.processor import Processor
 
 #: What it costs, in multiply-adds, to make an element of the transformed data, and to put a sum aside.
@@ -26,14 +27,24 @@ def tiles_for(kernel: Kernel, processor: Processor) -> list[int]:
     """Those that save multiplications."""
     assert isinstance(kernel.core, Contraction)
     (data, weights, *_), window = kernel.inputs, kernel.core.windows[0]
-    if kernel.symbols or {data.dtype, weights.dtype} != {"float32"} or window.dilation != 1:
+    if {data.dtype, weights.dtype} != {"float32"} or window.dilation != 1:
         return []
     if data.rank != len(kernel.core.windows) + 2 or weights.shape[-1] < processor.lanes:
         return []
-    if min(data.strides) < 0 or not processor.lanes <= _row_length(data) <= prod(data.shape[2:]):
+    length = _row_length(data)
+    if (
+        min(map(lower, data.strides)) < 0
+        or lower(length) < processor.lanes
+        or typical(length) > typical(prod(data.shape[2:]))
+    ):
         return []
-    direct = window.count * window.kernel
-    return [tile for tile in range(2, AXIS_POINTS) if _taps(window, tile) < direct]
+    direct, (images, _, *across, _) = typical(window.count) * window.kernel, kernel.out.shape
+    return [
+        tile
+        for tile in range(2, AXIS_POINTS)
+        if typical(_taps(window, tile)) < direct
+        and parted.fills_a_tile(images * ceil_div(window.count, tile) * prod(across))
+    ]
 
 
 def cost(kernel: Kernel, tile: int) -> float:
@@ -44,7 +55,8 @@ def cost(kernel: Kernel, tile: int) -> float:
     parts, groups = images * ceil_div(window.count, tile) * AXIS_POINTS, groups_of(window, tile)
     uses = parts * prod(across) + AXIS_POINTS * _READING_COST
     products = uses * groups * prod(weights.shape[1:])
-    return products + parts * (groups * _row_length(data) * _ROW_COST + prod(across) * columns * _SUM_COST)
+    transforms = parts * (groups * _row_length(data) * _ROW_COST + prod(across) * columns * _SUM_COST)
+    return typical(products + transforms)
 
 
 def schedule(kernel: Kernel, scheduling: Scheduling, tile: int) -> Kernel:

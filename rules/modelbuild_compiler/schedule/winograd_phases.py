@@ -14,6 +14,7 @@ from modelbuild_compiler.ir.winograd import PHASED_TILES, grid_of, phased_matric
 from modelbuild_compiler.schedule import parted
 from modelbuild_compiler.schedule.context import Scheduling, scheduled
 from modelbuild_compiler.schedule.winograd_buffers import allocate_planes, in_rows, transformed_weights
+from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.processor import Processor
 
 #: What it costs, in multiply-adds, to make an element of the transformed data, and to transform a sum back.
@@ -30,21 +31,22 @@ def tiles_for(kernel: Kernel) -> list[int]:
     """Those that save multiplications."""
     assert isinstance(kernel.core, Contraction)
     (data, weights, *_), windows = kernel.inputs, kernel.core.windows
-    if (
-        kernel.symbols
-        or {data.dtype, weights.dtype} != {"float32"}
-        or (data.rank, data.strides[-1]) != (4, 1)
-    ):
+    if {data.dtype, weights.dtype} != {"float32"} or (data.rank, data.strides[-1]) != (4, 1):
         return []
     if [(w.kernel, w.stride, w.dilation) for w in windows] != [(3, 2, 1)] * 2:
         return []
-    direct = 9 * prod(kernel.out.shape[:-1]) * (min(weights.shape[-2:]) >= _FEWEST_CHANNELS)
-    return [tile for tile in PHASED_TILES if prod(grid_of(kernel, tile)) * (2 * tile + 1) ** 2 < direct]
+    direct = 9 * typical(prod(kernel.out.shape[:-1])) * (min(weights.shape[-2:]) >= _FEWEST_CHANNELS)
+    counts = {tile: prod(grid_of(kernel, tile)) for tile in PHASED_TILES}
+    return [
+        tile
+        for tile, n in counts.items()
+        if typical(n) * (2 * tile + 1) ** 2 < direct and parted.fills_a_tile(n)
+    ]
 
 
 def cost(kernel: Kernel, tile: int, processor: Processor) -> float:
     """In multiply-adds."""
-    (*_, depth, columns), count = kernel.inputs[1].shape, prod(grid_of(kernel, tile))
+    (*_, depth, columns), count = kernel.inputs[1].shape, typical(prod(grid_of(kernel, tile)))
     products = count * (2 * tile + 1) ** 2 * depth * (columns + _INPUT_COST * ceil_div(processor.lanes, 8))
     return products + columns * (
         count * (tile + 1) ** 2 * _SUM_COST + (tile + 2) ** 2 * depth * _READING_COST

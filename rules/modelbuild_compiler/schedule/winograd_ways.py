@@ -31,8 +31,10 @@ _WIDENING_COST = 24
 _TRANSFORMING_COST = 18
 #: Transforming weights in registers makes each multiply-add cost this many, in a tile of this height.
 _IN_REGISTERS_COST, IN_REGISTERS_ROWS = 1.6, 4
+#: The sums of such a tile take 24 registers.
+_FEWEST_REGISTERS = 32
 #: Transforming them in slices costs as much as this many more tiles. Every panel reads all the tiles anew.
-_IN_SLICES_COST, _MOST_TILES_IN_SLICES = 6, 64
+_IN_SLICES_COST, MOST_TILES_IN_SLICES = 6, 64
 _FEWEST_CHANNELS_FOR_FEW_TILES = 64
 #: The decision `winograd` is the tile, plus one of these for float weights that are not stored transformed.
 EACH_CALL, IN_REGISTERS, IN_SLICES = 10, 20, 30
@@ -109,7 +111,7 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
     is_wide = min(weights.shape[-2:]) >= _FEWEST_CHANNELS_FOR_FEW_TILES
 
     def in_slices(tile: int) -> list[int]:
-        fits = is_wide and not kernel.symbols and _tiles(kernel, tile) <= _MOST_TILES_IN_SLICES
+        fits = is_wide and _tiles(kernel, tile) <= MOST_TILES_IN_SLICES
         return [IN_SLICES + tile] * fits
 
     if (data.dtype, weights.dtype) == ("int16", "int8"):
@@ -117,7 +119,7 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
         return ways if kernel.core.depth <= _MOST_INTEGER_CHANNELS else []
     if not data.dtype == weights.dtype == "float32":
         return []
-    has_registers = processor.registers >= 32 and not processor.by_element and not kernel.symbols
+    has_registers = processor.registers >= _FEWEST_REGISTERS and not processor.by_element
     return [
         *POINTS,
         *(EACH_CALL + tile for tile in POINTS),
@@ -134,6 +136,8 @@ def _costs(kernel: Kernel, processor: Processor, revision: Revision = LATEST) ->
     """Of the ways that the rule considers, in multiply-adds."""
     costs: dict[int, float] = {0: typical(kernel.out.size * kernel.steps)}
     for way in _ways(kernel, processor):
+        if way > IN_REGISTERS and kernel.symbols and revision < Revision.RANGED_WINOGRAD:
+            continue
         if way > PHASES:
             if revision >= Revision.PHASES and way - PHASES <= winograd_phases.LARGEST_BY_RULE:
                 costs[way] = winograd_phases.cost(kernel, way - PHASES, processor)

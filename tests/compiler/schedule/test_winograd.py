@@ -1,15 +1,21 @@
 """The ways of Winograd's algorithm: along which axes, and where its weights are transformed."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from compiler.graphs import Graph, platform
+from compiler.ranged import RangedGraph
 from compiler.schedule.records import record_for
 from modelbuild_compiler.compile import compile_model
 from modelbuild_compiler.frontend.parameters import split_model
 from modelbuild_compiler.ir.kernel import Kernel, WinogradSlices
 from modelbuild_compiler.profiling.layers import demand_of
-from modelbuild_compiler.schedule.context import by_rule
+from modelbuild_compiler.schedule import winograd_ways
+from modelbuild_compiler.schedule.context import Revision, by_rule
+from modelbuild_compiler.schedule.records import applicable
+from modelbuild_compiler.sizes import typical
 from modelbuild_compiler.target.processor import processor_of
 from modelbuild_compiler.tunable import tunable_kernels
 from modelbuild_rules.shared.devices.resolve import machine_for
@@ -36,13 +42,13 @@ def test_every_way_gives_the_same_results(tmp_path):
     assert manifest.kernels_tuned == len(ways)
 
 
-def at_random(graph, device, way):
+def at_random(graph, device, way, dims=None):
     """Records that take this way, with any answers to the other questions."""
 
     def chooser(name, options, default):
         return way if name == "winograd" else graph.pick(*options)
 
-    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform(device)), {})
+    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform(device)), dims or {})
     return {k.id: [record_for(k, chooser)] for k in kernels if "winograd" in k.decide(by_rule)}
 
 
@@ -58,6 +64,97 @@ def test_slices_of_any_shape_give_the_same_results(tmp_path, device):
         graph.check(graph.op("Relu", graph.op("Conv", x, weights, graph.weight(columns), pads=[1] * 4)))
     manifest, _ = graph.verify(tmp_path, device, schedules=at_random(graph, device, 34))
     assert manifest.kernels_tuned == 4
+
+
+@pytest.fixture
+def in_registers(monkeypatch):
+    """With fewer registers the same code runs, only slowly, and QEMU has no AVX-512."""
+    monkeypatch.setattr(winograd_ways, "_FEWEST_REGISTERS", 16)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_weights_transformed_in_registers_serve_tiles_that_overhang(tmp_path, in_registers, seed):
+    graph = Graph(seed)
+    # The last tiles end outside the image down, across, both ways or neither. Some groups span images.
+    shapes = [(1, 7, 7), (3, 5, 8), (2, 8, 6), (1, 14, 13), (5, 3, 2), (1, 3, 9), (2, 15, 4), (1, 9, 10)]
+    for images, height, width in shapes:
+        depth, columns = graph.pick(64, 67, 96), graph.pick(64, 70)
+        x, weights = graph.input(images, depth, height, width), graph.weight(columns, depth, 3, 3, scale=0.05)
+        graph.check(graph.op("Conv", x, weights, graph.weight(columns), pads=[1] * 4))
+    manifest, _ = graph.verify(tmp_path, schedules=at_random(graph, "host", 24))
+    assert manifest.kernels_tuned == len(shapes)
+
+
+@pytest.mark.parametrize(
+    ("device", "way"), [("host", 24), ("host", 34), ("raspberry-pi-5", 34), ("wasm", 34), ("host", 4)]
+)
+def test_few_tiles_serve_every_size_of_a_range(tmp_path, in_registers, device, way):
+    graph = RangedGraph(way, images=(1, 3, 1), height=(1, 30, 7), width=(2, 27, 9))
+    x = graph.input("images", 66, "height", "width")
+    y = graph.op("Conv", x, graph.weight(66, 66, 3, 3, scale=0.05), graph.weight(66), pads=[1] * 4)
+    graph.check(graph.op("Relu", graph.op("Add", x, y)))
+    manifest, _ = graph.verify(tmp_path, device, draws=6, schedules=at_random(graph, device, way, graph.dims))
+    assert manifest.kernels_tuned == 1
+
+
+def test_slices_of_integers_are_exact_at_every_size(tmp_path):
+    graph = RangedGraph(images=(1, 2, 1), height=(1, 20, 7), width=(1, 20, 7))
+    x, weights = (
+        graph.input("images", 130, "height", "width", dtype="int8"),
+        graph.weight(70, 130, 3, 3, dtype="int8"),
+    )
+    graph.check(graph.op("ConvInteger", x, weights, graph.parameter(np.int8(-100)), pads=[1] * 4))
+    manifest, _ = graph.verify(tmp_path, "x86-64-v3", schedules=at_random(graph, "x86-64-v3", 32, graph.dims))
+    assert manifest.kernels_tuned == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "way", "depth", "size"),
+    [("host", 43, 3, 7), ("wasm", 44, 5, 5), ("host", 54, 19, 3), ("raspberry-pi-5", 53, 16, 3)],
+)
+def test_stems_and_strides_serve_every_size_of_a_range(tmp_path, device, way, depth, size):
+    graph = RangedGraph(way, images=(1, 2, 1), height=(25, 70, 48), width=(25, 60, 48))
+    x, weights = (
+        graph.input("images", depth, "height", "width"),
+        graph.weight(35, depth, size, size, scale=0.1),
+    )
+    y = graph.op("Conv", x, weights, graph.weight(35), strides=[2, 2], pads=[size // 2] * 4)
+    graph.check(graph.op("Relu", y))
+    manifest, _ = graph.verify(tmp_path, device, draws=6, schedules=at_random(graph, device, way, graph.dims))
+    assert manifest.kernels_tuned == 1
+
+
+def deep(graph, height, width):
+    x = graph.input(1, 256, height, width)
+    graph.check(graph.op("Conv", x, graph.weight(256, 256, 3, 3), pads=[1] * 4))
+    return split_model(graph.model()).graph
+
+
+@pytest.mark.parametrize(("device", "products"), [("avx512-vnni", 121), ("x86-64-v3", 144)])
+def test_a_small_image_takes_few_products_at_fixed_and_ranged_sizes(device, products):
+    def multiply_adds(model, dims):
+        plan = compile_model(model, machine_for(platform(device)), dims).code.plan
+        return sum(typical(demand_of(call.kernel).multiply_adds) for call in plan.run.calls) / 256**2
+
+    ranged = RangedGraph(side=(1, 40, 7))
+    assert multiply_adds(deep(Graph(), 7, 7), {}) == products
+    assert multiply_adds(deep(ranged, "side", "side"), ranged.dims) == 144
+
+
+@pytest.mark.parametrize("side", [7, "side"])
+def test_records_from_before_slices_in_registers_keep_their_code(side):
+    graph = RangedGraph(side=(1, 40, 7))
+    model, way = deep(graph, side, side), 24 if side == 7 else 4
+    kernels = tunable_kernels(model, machine_for(platform("avx512-vnni")), {} if side == 7 else graph.dims)
+    (kernel,) = (k for k in kernels if "winograd" in k.decide(by_rule))
+    earlier = replace(kernel, revision=Revision.PHASES)
+    record = record_for(earlier, lambda name, _, default: way if name == "winograd" else default)
+    decisions = {
+        name: answer for name, answer in record.decisions.items() if name not in ("slices", "unrolled")
+    }
+    chosen, (warning,) = applicable([kernel], {kernel.id: [replace(record, decisions=decisions)]})
+    assert chosen == {kernel.id: decisions}
+    assert "predate today's rule" in warning
 
 
 @pytest.mark.parametrize("device", ["x86-64-v3", "wasm"])
