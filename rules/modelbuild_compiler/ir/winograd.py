@@ -15,7 +15,7 @@ from modelbuild_compiler.sizes import Extent, lower
 from modelbuild_compiler.target.processor import CACHE_LINE
 
 #: Where the polynomials are evaluated, beside infinity. These lose fewer digits than 0, ±1, ±2.
-POINTS = {2: ("0", "1", "-1"), 4: ("0", "3/4", "-3/4", "3/2", "-3/2")}
+POINTS = {2: ("0", "1", "-1"), 3: ("1/2", "-1/2", "3/2", "-3/2"), 4: ("0", "3/4", "-3/4", "3/2", "-3/2")}
 #: Those of a transform along one axis, with infinity.
 AXIS_POINTS = 6
 #: The tiles of a stride of 2, with their points.

@@ -1,4 +1,4 @@
-"""Winograd's 3x3 convolution: F(2x2) needs 2.25 times fewer multiplications, and F(4x4) 4 times fewer.
+"""Winograd's 3x3 convolution: F(2x2) needs 2.25 times fewer multiplications, F(3x3) 3.24 and F(4x4) 4.
 
 It is three kernels: transform tiles of the data, multiply by the transformed weights in one matrix product
 for each point of a tile, and transform back. Where the transformed tiles would overflow the cache, one kernel
@@ -85,10 +85,22 @@ def schedule(kernel: Kernel, scheduling: Scheduling, way: int) -> Kernel:
         products = allocate((tile + 2, tile + 2, *grid, columns), SUMS[data.dtype])
         product = Kernel(Contraction(2, (), depth), (tiles, weights), plain(products.dtype), products)
         multiply = _product if way < IN_REGISTERS else partial(_in_registers, kernel.out)
-        program.kernels.append(multiply(product, scheduling, parallel))
+        own = scheduling.preferring(blocks=1) if way == tile and _streams(product, scheduling) else scheduling
+        program.kernels.append(multiply(product, own, parallel))
     return scheduled(
         replace(kernel, core=WinogradOutput(tile), inputs=(products,)), parallel=parallel, **style
     )
+
+
+def _streams(product: Kernel, scheduling: Scheduling) -> bool:
+    """Whether the weights come from beyond the cache, while one point's tiles stay in it.
+
+    All the tiles then share the fetching of the next panel, which keeps it at an even pace.
+    """
+    (tiles, weights), cache = product.inputs, scheduling.processor.cache_bytes
+    is_few = typical(prod(tiles.shape[2:])) * tiles.itemsize <= cache // 16
+    is_large = weights.dtype == "float32" and weights.size * weights.itemsize > cache
+    return is_few and is_large and scheduling.revision >= Revision.RANGED_WINOGRAD
 
 
 def _style_back(kernel: Kernel, tile: int, scheduling: Scheduling) -> dict[str, int]:

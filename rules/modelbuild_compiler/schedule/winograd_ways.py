@@ -42,6 +42,8 @@ EACH_CALL, IN_REGISTERS, IN_SLICES = 10, 20, 30
 ONE_AXIS = 40
 #: Or plus this, for both axes at a stride of 2. Those weights are stored too.
 PHASES = 50
+#: Only tuning asks for F(3x3). It lies between these, and gains where F(4x4) would wait for its weights.
+_RULE_TILES = 2, 4
 #: By how much transformed weights may enlarge a library: this share of all weights, or this many bytes.
 _ROOM_SHARE, _ROOM_BYTES = 0.08, 256 << 10
 #: With more channels, 4 times a sum of 8-bit products might not fit in 32 bits.
@@ -122,7 +124,7 @@ def _ways(kernel: Kernel, processor: Processor) -> list[int]:
     has_registers = processor.registers >= _FEWEST_REGISTERS and not processor.by_element
     return [
         *POINTS,
-        *(EACH_CALL + tile for tile in POINTS),
+        *(EACH_CALL + tile for tile in _RULE_TILES),
         *[IN_REGISTERS + 4] * (has_registers and is_wide),
         *in_slices(4),
     ]
@@ -148,6 +150,8 @@ def _costs(kernel: Kernel, processor: Processor, revision: Revision = LATEST) ->
             continue
         depth, columns, tile = kernel.inputs[0].shape[-1], typical(kernel.out.shape[-1]), way % EACH_CALL
         tiles = _tiles(kernel, tile)
+        if tile not in _RULE_TILES:
+            continue
         if way > IN_SLICES:
             if revision < Revision.CACHES:
                 continue

@@ -66,6 +66,16 @@ def test_slices_of_any_shape_give_the_same_results(tmp_path, device):
     assert manifest.kernels_tuned == 4
 
 
+@pytest.mark.parametrize(("device", "separate"), [("host", True), ("raspberry-pi-5", False), ("wasm", False)])
+def test_tiles_of_three_give_the_same_results(tmp_path, device, separate):
+    graph = Graph(3)
+    for images, depth, height, width, columns in [(1, 96, 14, 14, 64), (2, 19, 22, 9, 35), (1, 16, 2, 4, 16)]:
+        x, weights = graph.input(images, depth, height, width), graph.weight(columns, depth, 3, 3, scale=0.1)
+        graph.check(graph.op("Relu", graph.op("Conv", x, weights, graph.weight(columns), pads=[1] * 4)))
+    manifest, _ = graph.verify(tmp_path, device, separate=separate, schedules=at_random(graph, device, 3))
+    assert manifest.kernels_tuned == 3
+
+
 @pytest.fixture
 def in_registers(monkeypatch):
     """With fewer registers the same code runs, only slowly, and QEMU has no AVX-512."""
@@ -86,7 +96,8 @@ def test_weights_transformed_in_registers_serve_tiles_that_overhang(tmp_path, in
 
 
 @pytest.mark.parametrize(
-    ("device", "way"), [("host", 24), ("host", 34), ("raspberry-pi-5", 34), ("wasm", 34), ("host", 4)]
+    ("device", "way"),
+    [("host", 24), ("host", 34), ("raspberry-pi-5", 34), ("wasm", 34), ("host", 4), ("host", 3)],
 )
 def test_few_tiles_serve_every_size_of_a_range(tmp_path, in_registers, device, way):
     graph = RangedGraph(way, images=(1, 3, 1), height=(1, 30, 7), width=(2, 27, 9))
