@@ -129,8 +129,8 @@ def _in_registers(result: View, kernel: Kernel, scheduling: Scheduling, parallel
     kernel = replace(kernel, core=WinogradProduct(), inputs=(tiles, packed), out=out)
     points, _, count, depth = tiles.shape
     rows = min(IN_REGISTERS_ROWS, upper(count))
-    cuts = sorted(divisors(depth, depth), key=lambda n: (abs(log(depth / n / _DEPTH_IN_REGISTERS)), n))
-    cuts = [n for n in cuts[:3] if 2 * depth >= n * _DEPTH_IN_REGISTERS]
+    cuts = divisors(depth, 2 * depth // _DEPTH_IN_REGISTERS)
+    cuts = sorted(cuts, key=lambda n: (abs(log(depth / n / _DEPTH_IN_REGISTERS)), n))[:3]
     usual = scheduling.revised(Revision.RANGED_WINOGRAD, cuts[0], cuts[0] * varies(count))
     if not (slices := scheduling.choose("slices", cuts if varies(count) else (0, *cuts), usual)):
         return scheduled(kernel, rows=rows, parallel=parallel)

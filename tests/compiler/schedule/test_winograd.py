@@ -152,6 +152,16 @@ def test_a_small_image_takes_few_products_at_fixed_and_ranged_sizes(device, prod
     assert multiply_adds(deep(ranged, "side", "side"), ranged.dims) == 144
 
 
+def test_a_depth_with_only_thin_or_thick_slices_takes_the_thick_ones():
+    graph = Graph()
+    graph.check(
+        graph.op("Conv", graph.input(1, 12 * 263, 7, 7), graph.weight(64, 12 * 263, 3, 3), pads=[1] * 4)
+    )
+    kernels = tunable_kernels(split_model(graph.model()).graph, machine_for(platform("avx512-vnni")), {})
+    (decisions,) = (found for kernel in kernels if "winograd" in (found := kernel.decide(by_rule)))
+    assert (decisions["winograd"], decisions["slices"]) == (24, 12)
+
+
 @pytest.mark.parametrize("side", [7, "side"])
 def test_records_from_before_slices_in_registers_keep_their_code(side):
     graph = RangedGraph(side=(1, 40, 7))
