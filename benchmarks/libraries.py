@@ -133,9 +133,11 @@ class Workspace:
         }
 
     def race(self, name: str, target: str, rival: str) -> float:
-        """One library's time over another's, from short turns. Two runs of `bench` differ more."""
+        """One library's time over another's, from short turns. Two runs of `bench` differ more.
+
+        It lasts through several moods of a shared host, and each library is as often loaded first.
+        """
         feed = {key: array[: MODELS[name].shape[0]] for key, array in samples(MODELS[name]).items()}
-        libraries = [load(self.root / "out" / name / each, threads=2) for each in (target, rival)]
 
         def seconds(library: Any) -> float:
             library(**feed)  # The other's threads still spin, and its data fills the caches.
@@ -143,7 +145,13 @@ class Workspace:
             library(**feed)
             return time.perf_counter() - started
 
-        return median(seconds(libraries[0]) / seconds(libraries[1]) for _ in range(200))
+        ratios = []
+        for order in [(target, rival), (rival, target)] * 10:
+            libraries = {each: load(self.root / "out" / name / each, threads=2) for each in order}
+            end = time.perf_counter() + 3
+            while time.perf_counter() < end:
+                ratios.append(seconds(libraries[target]) / seconds(libraries[rival]))
+        return median(ratios)
 
     def _python(self, *arguments: str) -> str:
         command = [sys.executable, *arguments]

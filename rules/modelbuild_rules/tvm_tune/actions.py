@@ -50,6 +50,8 @@ with without_torch():
 _LARGEST_FOOTPRINT = 64_000_000
 #: The whole model's time over its untuned time, above which a user is told that its records are set aside.
 _SLOWER = 1.005
+#: Of a search: the code of each record that won its finals.
+_PROVEN_FILE = "proven.json"
 
 
 class _Tuner:
@@ -192,10 +194,13 @@ def search(context: Context) -> None:
     def verify(tried: Choices) -> list[bool]:
         return give_the_rules_results([(kernels[i].kernel, tried[i]) for i in tried], tuner.stopwatch)
 
+    proven = []
     if in_place := {i: progress for i, progress in kernels.items() if i in tuner.seconds_in_place}:
         known = [*(Entry(**each) for each in task["recorded"]), *(each.entry for each in in_place.values())]
         records = tuner.model.choices_of(known)
-        ModelSearch(tuner.model, in_place, records, verify, began).run()
+        winners = ModelSearch(tuner.model, in_place, records, verify, began).run()
+        proven = [record.code for i in winners if (record := kernels[i].entry.record)]
+    (context.out / _PROVEN_FILE).write_text(json.dumps(proven))
     for progress in (kernels[i] for i in kernels if i not in in_place):
         KernelSearch(progress, task["footprint"], tuner.stopwatch).run()
 
@@ -220,7 +225,8 @@ def collect(context: Context) -> None:
         context.watch_records(NAMESPACE, record_key(tuner.hardware, entry.identity))
     entries = tuner.latest(entries)
     recorded = [entry for entry in entries if entry.record and entry.kernel not in args.obsolete]
-    kept, ratio = _worth_keeping(tuner, recorded)
+    proven = [json.loads((context.input(name) / _PROVEN_FILE).read_bytes()) for name in args.searches]
+    kept, ratio = _worth_keeping(tuner, recorded, set().union(*proven))
     tuner.write([entry if entry in kept else entry.but(record=None) for entry in entries])
     CollectResults(
         tuning_curves=_curves(tuner, entries), tuned_over_untuned=ratio, kernels_improved=len(kept)
@@ -311,14 +317,16 @@ def _warn_of_stand_in(tuner: _Tuner) -> None:
         )
 
 
-def _worth_keeping(tuner: _Tuner, recorded: list[Entry]) -> tuple[Sequence[Entry], float | None]:
+def _worth_keeping(
+    tuner: _Tuner, recorded: list[Entry], proven: set[str]
+) -> tuple[Sequence[Entry], float | None]:
     """The entries whose records to use, and the whole model's time with the best set over that without."""
     context = tuner.context
     if not recorded:
         return recorded, None
     try:
         if tuner.can_time_in_place:
-            timed = best_records_in_place(tuner.model, recorded)
+            timed = best_records_in_place(tuner.model, recorded, proven)
         else:
             timed = best_records(tuner.graph, tuner.machine, tuner.dims, recorded, tuner.stopwatch)
     except MachineError as lack:

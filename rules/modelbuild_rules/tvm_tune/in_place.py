@@ -64,6 +64,7 @@ class ModelInPlace:
         self._kernels = {k.id: k for k in kernels_of(self._code.plan.program.unscheduled, machine)}
         self.rule_decisions = rule_in_model(self._code.plan.program.unscheduled, machine)
         self._objects: list[Path] = []
+        self._races = count()
         self.rule = self._keep(self._code)
         self._inputs, values = made_up_values(graph, dims)
         self._parameters = folder / "made-up.safetensors"
@@ -92,7 +93,11 @@ class ModelInPlace:
 
     def race(self, variants: Sequence[Variant], rounds: int) -> np.ndarray | Failure:
         """Runs them in turns for at least `rounds`, in a fresh process. Gives [variant, round, layer]."""
-        return isolated([partial(self._race, variants, rounds)], LONGEST_SECONDS)[0]
+        # The first to be loaded gets the most scattered pages, and is slower by a few percent.
+        shift = next(self._races) % len(variants)
+        shifted = [*variants[shift:], *variants[:shift]]
+        (seconds,) = isolated([partial(self._race, shifted, rounds)], LONGEST_SECONDS)
+        return seconds if isinstance(seconds, Failure) else np.roll(seconds, shift, 0)
 
     def _rescheduled(self, choices: Choices) -> TimedCode:
         return self._code.rescheduled(
@@ -116,6 +121,7 @@ class ModelInPlace:
             TimedLibrary(v.library, self._code, v.length, threads, self._parameters) for v in variants
         ]
         seconds, order = [list[list[float]]() for _ in variants], list(range(len(variants)))
+        self._turn(libraries[-1])  # A process's first turn is slow.
         end = time.perf_counter() + _RACE_SECONDS * len(variants)
         while len(seconds[0]) < rounds * (_MOST_REPEATS if time.perf_counter() < end else 1):
             for index in order:

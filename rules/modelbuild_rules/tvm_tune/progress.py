@@ -30,6 +30,8 @@ class Progress:
         self.kernel, self.entry, self._limit = kernel, entry, limit
         #: The trials of this run.
         self.measured = 0
+        #: Seconds of the limit that are not for trials.
+        self.reserved = 0.0
         self._store = partial(store.add, hardware)
         self._unsaved: list[tuple[Effort, Decisions, float | None]] = []
         self._reached = self.ratio
@@ -45,13 +47,18 @@ class Progress:
         return self.entry.record.ratio if self.entry.record else 1.0
 
     @property
+    def seconds_left(self) -> float:
+        """0 if its limit is not of time."""
+        return max(0, self._limit.seconds - self.entry.spent.seconds)
+
+    @property
     def left(self) -> int:
         """About how many trials its limit still allows."""
         spent, limit = self.entry.spent, self._limit
         if covers(spent, limit):
             return 0
         each = max(spent.seconds / spent.trials if spent.trials else self.entry.trial_seconds, 0.001)
-        by_time = [math.ceil((limit.seconds - spent.seconds) / each)] * bool(limit.seconds)
+        by_time = [math.ceil(max(0, self.seconds_left - self.reserved) / each)] * bool(limit.seconds)
         return min(by_time + [limit.trials - spent.trials] * bool(limit.trials))
 
     def count(self, decisions: Decisions, result: float | Failure, seconds: float) -> None:

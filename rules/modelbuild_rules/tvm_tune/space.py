@@ -162,15 +162,15 @@ class Space:
         """The gap between two raced schedules, going by all the races."""
         return float(self._predict([_key(decisions)], against)[0][0])
 
-    def challenger(self, leader: Decisions, boldness: float) -> tuple[Decisions, float]:
-        """The raced schedule with most hope of beating the leader, and the gap that is hoped for.
+    def challengers(self, leader: Decisions, boldness: float) -> list[tuple[Decisions, float]]:
+        """The other raced schedules by their hope of beating the leader, with the gap that is hoped for.
 
         That is `boldness` standard deviations better than expected.
         """
-        keys = list(self._raced)
+        keys = [key for key in self._raced if key not in self._failed and key != _key(leader)]
         mean, deviation = self._predict(keys, leader)
-        hope = np.where([key in self._failed for key in keys], np.inf, mean - boldness * deviation)
-        return self._points[keys[hope.argmin()]].decisions, float(hope.min())
+        hopes = zip((self._points[key].decisions for key in keys), mean - boldness * deviation, strict=True)
+        return sorted(hopes, key=lambda pair: pair[1])
 
     def propose(
         self, count: int, taken: Collection[Decisions] = (), leader: Decisions | None = None

@@ -1,6 +1,6 @@
 """The last word on a set of records: the time of the whole model with them, over its time without."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ with without_torch():
 
 _ROUNDS = 16
 #: Where memory lies, or a busy neighbour, can move one whole race by a tenth. So the median of these counts.
-_RACES = 5
+_RACES = 6
 _RATIOS = (0.9, 0.8)
 
 
@@ -62,11 +62,12 @@ def best_records(
 
 
 def best_records_in_place(
-    model: ModelInPlace, recorded: Sequence[Entry]
+    model: ModelInPlace, recorded: Sequence[Entry], proven: Collection[str] = ()
 ) -> tuple[Sequence[Entry], float] | Failure:
     """The same, where each layer can be timed. The second choice leaves out the records that lose there.
 
-    They may have been found in another model, or among other neighbours.
+    They may have been found in another model, or among other neighbours. Those whose code is `proven` stay,
+    since they won far longer races in this one.
     """
 
     def timed(entries: Sequence[Entry]) -> list[np.ndarray] | Failure:
@@ -87,7 +88,9 @@ def best_records_in_place(
     gaining = [
         e
         for e in recorded
-        if e.kernel not in reached or effect(model.layers, races, e.kernel, changed).mean < 0
+        if e.kernel not in reached
+        or (e.record and e.record.code in proven)
+        or effect(model.layers, races, e.kernel, changed).mean < 0
     ]
     if 0 < len(gaining) < len(recorded) and not isinstance(races := timed(gaining), Failure):
         choices.append((gaining, ratio(races)))

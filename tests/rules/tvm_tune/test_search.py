@@ -11,8 +11,9 @@ from tvm import s_tir, te
 
 from modelbuild.api import MachineError, Records
 from modelbuild_rules.shared.schedules.entries import Effort, Entry, Hardware
+from modelbuild_rules.tvm_tune.duels import SCREENING_ROUNDS
 from modelbuild_rules.tvm_tune.isolation import Failure, isolated
-from modelbuild_rules.tvm_tune.model_search import SCREENING_ROUNDS, ModelSearch
+from modelbuild_rules.tvm_tune.model_search import ModelSearch
 from modelbuild_rules.tvm_tune.progress import Progress
 from modelbuild_rules.tvm_tune.search import KernelSearch, agrees
 from modelbuild_rules.tvm_tune.space import Experience, Space, alternatives, starting_from
@@ -74,9 +75,9 @@ def search(store, stopwatch, trials):
     return found
 
 
-def progress(store, trials, name="k", shapes=None):
+def progress(store, trials, name="k", shapes=None, seconds=0):
     entry = store.entry(HARDWARE, (name, "r")) or ENTRY.but(kernel=name, name=shapes or name)
-    return Progress(Kernel(), entry, Effort(trials=trials), store, HARDWARE)
+    return Progress(Kernel(), entry, Effort(trials=trials, seconds=seconds), store, HARDWARE)
 
 
 class Model:
@@ -100,13 +101,13 @@ class Model:
             return Failure("it crashed")
         return np.repeat(np.array(times, float)[:, None], rounds, 1)
 
-    def search(self, store, trials, wrong=(), shapes=None):
-        kernels = {name: progress(store, trials, name, shapes) for name in "abc"}
+    def search(self, store, trials, wrong=(), shapes=None, seconds=0):
+        kernels = {name: progress(store, trials, name, shapes, seconds) for name in "abc"}
 
         def verify(tried):
             return [(name, Kernel().code(tried[name])) not in wrong for name in tried]
 
-        ModelSearch(self, kernels, {}, verify, time.monotonic()).run()
+        self.proven = ModelSearch(self, kernels, {}, verify, time.monotonic()).run()
         stored = {name: store.entry(HARDWARE, (name, "r")) for name in kernels}
         assert stored == {name: each.entry for name, each in kernels.items()}
         return stored
@@ -264,6 +265,40 @@ def test_wins_that_go_round_in_a_circle_do_not_add_up(store):
 
     model = Fickle(lambda name, codes, rounds: 0.9 if name == "b" and codes["b"] != RULE else 1)
     assert model.search(store, 100)["b"].record.ratio == pytest.approx(0.9, abs=0.01)
+
+
+class MoodyModel(Model):
+    """Each race takes two seconds. `speed(code, is_busy)` is of `a`, on a host that changes every ten."""
+
+    def __init__(self, speed, now, monkeypatch):
+        super().__init__(lambda name, codes, _: speed(codes["a"], self.now // 10 % 2) if name == "a" else 1)
+        self.now = now
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+
+    def race(self, variants, rounds):
+        self.now += 2
+        return super().race(variants, rounds)
+
+
+@pytest.mark.parametrize("start", range(0, 20, 5))
+def test_finals_choose_the_finalist_that_is_best_on_average_within_the_budget(store, monkeypatch, start):
+    def speed(code, is_busy):
+        moody = {"2-8-1": (0.91, 1.05), "4-4-1": (1.05, 0.91)}
+        return moody[code][is_busy] if code in moody else 0.95 if code.endswith("-2") else 1
+
+    model = MoodyModel(speed, start, monkeypatch)
+    entries = model.search(store, 0, seconds=80)
+    record = entries["a"].record
+    assert (record.decisions["unroll"], record.ratio) == (2, pytest.approx(0.95, abs=0.002))
+    assert model.proven == ["a"]
+    assert sum(entry.spent.seconds for entry in entries.values()) == pytest.approx(model.now - start, abs=0.1)
+    assert model.now - start <= 3 * 80 * 1.05
+
+
+def test_a_finalist_with_wrong_results_makes_no_record(store, monkeypatch):
+    model = MoodyModel(lambda code, _: 0.95 if code == "2-4-2" else 1, 0, monkeypatch)
+    assert model.search(store, 0, wrong=[("a", "2-4-2")], seconds=80)["a"].record is None
+    assert model.proven == []
 
 
 def test_kernels_that_are_not_neighbours_share_a_variant(store):

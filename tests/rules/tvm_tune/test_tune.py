@@ -18,7 +18,7 @@ from modelbuild_rules.tvm_tune.search import give_the_rules_results
 from modelbuild_rules.tvm_tune.space import Point, Space
 from modelbuild_rules.tvm_tune.stopwatch import Stopwatch
 from rules.support import Net
-from rules.tvm_tune.models import lay_out, two_layers
+from rules.tvm_tune.models import BUILD_FILE, lay_out, two_layers
 
 KERNELS = 2
 
@@ -226,3 +226,11 @@ def test_a_committed_record_applies_only_to_its_device_and_compiler(first, tuned
         outcome.targets["//with:good"]["files"]["model.so"]
         != outcome.targets["//with:old"]["files"]["model.so"]
     )
+
+
+def test_a_budget_of_time_ends_in_finals_and_is_spent_once(workspace):
+    lay_out(workspace).write("buildfile.toml", BUILD_FILE.replace("trials = 4", "seconds = 50"))
+    assert counts(workspace.build("//:tune", "//:library"))[2] > 0
+    assert "finals, last stage" in workspace.run("log", "//:tune").stdout
+    workspace.write("model.onnx", two_layers(seed=1).SerializeToString())
+    assert counts(workspace.build("//:tune"))[2] == 0
