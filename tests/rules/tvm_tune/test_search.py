@@ -295,6 +295,17 @@ def test_finals_choose_the_finalist_that_is_best_on_average_within_the_budget(st
     assert model.now - start <= 3 * 80 * 1.05
 
 
+def test_finals_overturn_what_won_while_the_host_was_quiet(store, monkeypatch):
+    def speed(code, is_busy):
+        if code == "2-8-1":
+            return 1.2 if is_busy and model.now > 130 else 0.92
+        return 1
+
+    model = MoodyModel(speed, 0, monkeypatch)
+    assert model.search(store, 0, seconds=80)["a"].record is None
+    assert min(trial.ratio for trial in store.trials(HARDWARE, ("a", "r"))) < 0.93
+
+
 def test_a_finalist_with_wrong_results_makes_no_record(store, monkeypatch):
     model = MoodyModel(lambda code, _: 0.95 if code == "2-4-2" else 1, 0, monkeypatch)
     assert model.search(store, 0, wrong=[("a", "2-4-2")], seconds=80)["a"].record is None
