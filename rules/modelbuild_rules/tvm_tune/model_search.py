@@ -68,14 +68,14 @@ class ModelSearch:
     def run(self) -> list[str]:
         """Gives the kernels whose records won the finals."""
         seconds = _FINALS_SHARE * sum(progress.seconds_left for progress in self._kernels.values())
-        has_finals = seconds >= _LEAST_FINALS_SECONDS
-        for progress in self._kernels.values():
-            progress.reserved = _FINALS_SHARE * progress.seconds_left * has_finals
-        self._try_schedules(_EARLY_MARGIN if has_finals else _MARGIN)
-        if has_finals:
+        if seconds >= _LEAST_FINALS_SECONDS:
+            for progress in self._kernels.values():
+                progress.reserved = _FINALS_SHARE * progress.seconds_left
+            self._try_schedules(_EARLY_MARGIN)
             # The trials or the schedules may have run out early.
             searched = time.monotonic() - self._began
             return self._hold_finals(min(seconds, searched * _FINALS_SHARE / (1 - _FINALS_SHARE)))
+        self._try_schedules(_MARGIN)
         for _ in range(_LAST_CHALLENGES):
             self._challenge(self._challengers(0))
         self._record(_MARGIN)
@@ -181,12 +181,12 @@ class ModelSearch:
         """
         new = [i for i in self._kernels if self._leaders[i] != self._records[i]]
         raced = [i for i in (self._kernels if until else new) if self._leaders[i] != self._rules[i]]
-        held = [(i, self._records[i]) for i in raced if i in new and self._records[i] != self._rules[i]]
-        duels = self._duel([*((i, self._rules[i]) for i in raced), *held], _RACES_TO_RECORD, until)
+        held = {i: self._records[i] for i in raced if i in new and self._records[i] != self._rules[i]}
+        duels = self._duel([*((i, self._rules[i]) for i in raced), *held.items()], _RACES_TO_RECORD, until)
         ratios = {i: gap.ratio for i, rival, gap in duels if rival == self._rules[i]}
         self._ratios |= ratios
-        unbeaten = dict(held).keys() - {i for i, rival, gap in duels if (i, rival) in held and gap.mean < 0}
-        quick = [i for i in ratios if ratios[i] < 1 - margin and i not in unbeaten]
+        beaten = [i for i, rival, gap in duels if rival == held.get(i) and gap.mean < 0]
+        quick = [i for i in ratios if ratios[i] < 1 - margin and (i not in held or i in beaten)]
         winners = {i: self._leaders[i] for i in quick if i in new}
         wrong = [i for i, is_right in zip(winners, self._verify(winners), strict=True) if not is_right]
         for i, decisions in winners.items():

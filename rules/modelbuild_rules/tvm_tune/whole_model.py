@@ -24,6 +24,7 @@ with without_torch():
 
 _ROUNDS = 16
 #: Where memory lies, or a busy neighbour, can move one whole race by a tenth. So the median of these counts.
+#: They are even, so that in place each of two libraries is as often loaded first.
 _RACES = 6
 _RATIOS = (0.9, 0.8)
 
